@@ -86,6 +86,10 @@ pub struct FloodLimits {
     /// for every 8 KiB of its object. Default: 200.
     #[schemars(range(min = 5, max = 100_000))]
     pub requests_per_second: Option<u32>,
+    /// How many pods a tenant may queue at the host's scheduler at once, where other tenants' pods wait behind them.
+    /// It earns them back over ten minutes. Past them its pods go to the host as fast as the scheduler judges them.
+    /// Default: 1000.
+    pub pod_burst: Option<u32>,
     /// How many objects of one kind a tenant may have on the host. Default: 20000.
     #[schemars(range(min = 20))]
     pub objects: Option<u32>,

@@ -37,6 +37,7 @@ pub struct Offer(pub Option<Vec<String>>);
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Limits {
     pub requests_per_second: u32,
+    pub pod_burst: u32,
     pub objects: usize,
     pub object_size: usize,
     pub total_size: usize,
@@ -94,7 +95,13 @@ pub fn confine(service: &mut Value) {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { requests_per_second: 200, objects: 20_000, object_size: 512 << 10, total_size: 128 << 20 }
+        Self {
+            requests_per_second: 200,
+            pod_burst: 1000,
+            objects: 20_000,
+            object_size: 512 << 10,
+            total_size: 128 << 20,
+        }
     }
 }
 

@@ -27,6 +27,7 @@ struct Link {
     requests: meter::Meter,
     /// For what the tenant's API server calls, so that logs and exec work while the engine is busy.
     calls: meter::Meter,
+    backlog: Arc<engine::Backlog>,
 }
 
 impl Link {
@@ -47,7 +48,8 @@ pub async fn run(process: &Process, settings: Settings, keys: &Path, pod: &str, 
     let plugins = plugins::Plugins::new(&settings, paused);
     plugins.clone().start(read, process.close.clone()).await?;
     let [requests, calls] = [settings.bounds.limits.requests_per_second; 2].map(meter::Meter::new);
-    let link = Arc::new(Link { settings, tenant, host: Api::infer().await?, plugins, requests, calls });
+    let backlog = Arc::new(engine::Backlog::new(settings.bounds.limits.pod_burst));
+    let link = Arc::new(Link { settings, tenant, host: Api::infer().await?, plugins, requests, calls, backlog });
 
     let tls = sublet_runtime::server::tls(&read("tls.crt")?, &read("tls.key")?, Some(&read("callers.crt")?))?;
     let listener = sublet_runtime::server::listen(SYNCER_PORT).await?;

@@ -84,6 +84,7 @@ fn bounds(class: &VirtualClusterClassSpec, cluster: &Key) -> Bounds {
         host_names: class.network.host_names.as_ref().map(|patterns| patterns.iter().map(fill).collect()),
         limits: Limits {
             requests_per_second: limits.requests_per_second.unwrap_or(usual.requests_per_second),
+            pod_burst: limits.pod_burst.unwrap_or(usual.pod_burst),
             objects: limits.objects.and_then(|count| usize::try_from(count).ok()).unwrap_or(usual.objects),
             object_size: bytes(limits.object_size.as_ref()).unwrap_or(usual.object_size),
             total_size: bytes(limits.total_size.as_ref()).unwrap_or(usual.total_size),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use sublet_core::json::Json;
-use sublet_core::resource::EVENT;
+use sublet_core::resource::{EVENT, POD};
 use sublet_core::sync::{Action, Side, Verb};
 use sublet_runtime::api::Error;
 use sublet_runtime::metrics::{self, IntCounterVec};
@@ -98,6 +98,10 @@ impl Engine<'_> {
         }
         let api = self.link.api(*side);
         let result = match verb {
+            Verb::Create(copy) if (*side, address.resource) == (Side::Host, POD) => {
+                self.link.backlog.enter(&address.key).await;
+                api.create(address, copy).await.inspect_err(|_| self.link.backlog.leave(&address.key))
+            }
             Verb::Create(object) => api.create(address, object).await,
             Verb::MergeLists(patch) => api.merge_lists(address, patch).await,
             Verb::Merge(patch) => {

@@ -1,6 +1,7 @@
 //! The generic engine: watch both sides, queue by the tenant's key, plan, apply.
 
 mod apply;
+mod backlog;
 mod graph;
 mod limits;
 mod repeats;
@@ -10,11 +11,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+pub use backlog::Backlog;
 use futures::FutureExt;
 use futures::future::join_all;
 use graph::{Graph, Task};
 use serde_json::Value;
-use sublet_core::resource::{Address, Resource};
+use sublet_core::resource::{Address, POD, Resource};
 use sublet_core::sync::{Kind, Lane, Scope, Side, Topic, Watch};
 use sublet_runtime::cache::{Cache, Notice};
 use sublet_runtime::metrics::{self, HistogramVec, IntGaugeVec};
@@ -61,7 +63,11 @@ impl<'a> Engine<'a> {
                 };
                 let triggers: Vec<_> = watches().filter(|(_, other)| same(other)).collect();
                 let (graph, source) = (graph.clone(), caches.len());
-                let listener = Box::new(move |notice: Notice<'_>| graph.notice(source, &triggers, notice));
+                let backlog = ((watch.side, watch.resource) == (Side::Host, POD)).then(|| link.backlog.clone());
+                let listener = Box::new(move |notice: Notice<'_>| {
+                    backlog.iter().for_each(|backlog| backlog.notice(notice));
+                    graph.notice(source, &triggers, notice);
+                });
                 caches.push((watch, Cache::new(watch.resource, namespace, watch.labels, watch.keep, listener)));
             }
         }

@@ -122,17 +122,18 @@ async fn advance(operator: &Operator, tenant: &Tenant<'_>, findings: &mut Findin
     }
     let backup = backups::unfinished(&operator.list(BACKUP, &tenant.key.namespace), &tenant.key.name);
     // Each minor version must run once before the next.
-    let upgraded = cluster.at("status.version").as_str().is_some_and(|version| version != tenant.version);
+    let is_behind = cluster.at("status.version").as_str().is_some_and(|version| version != tenant.version);
+    let need = backup.or_else(|| is_behind.then(|| format!("the upgrade to {} has not finished", tenant.version)));
     let signs = Signs {
         now,
         knocked: route::door(operator, tenant).and_then(|door| door.knocked()),
         active: operator.get(&CONFIG_MAP.at(tenant.id.as_str(), names::REPORT)).and_then(|map| map.time(ACTIVE_AT)),
-        needed: upgraded || backup.is_some(),
+        needed: need.is_some(),
     };
     let (before, mut state) = (State::of(cluster), State::next(cluster, signs));
     let (mut put_off_by, mut stopped) = (None, cluster.holds(ASLEEP));
     // A restore wakes no tenant, since it would only have to stop it again.
-    let work = backup.or_else(|| backups::is_restoring(cluster).then(|| "a restore is under way".to_owned()));
+    let work = need.or_else(|| backups::is_restoring(cluster).then(|| "a restore is under way".to_owned()));
     if work.is_some() && state.is_resting() && !before.is_resting() {
         (state, put_off_by) = (before, work);
     } else if state.is_resting() && !stopped {

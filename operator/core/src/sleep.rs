@@ -25,6 +25,8 @@ pub const ASLEEP: &str = "Asleep";
 const JOB_NAME: &str = "batch.kubernetes.io/job-name";
 /// A pod that should have stopped this long ago is on a node that does not answer.
 const LOST_AFTER: Duration = Duration::from_secs(30);
+/// A scheduled time is acted on sooner than this.
+const NOTICED_WITHIN: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Cause {
@@ -130,6 +132,7 @@ impl State {
         let called = asked(WAKE_REQUESTED).max(morning).max(signs.knocked);
         let requested = asked(SLEEP_REQUESTED).filter(|time| Some(*time) > called && Some(*time) >= state.woke_at);
         let requested_anew = requested.is_some() && whole(requested) > state.slept_at;
+        let is_bedtime = bedtime > called.max(state.woke_at);
         let fall = |cause, time| state.sent(Phase::FallingAsleep, cause, time);
 
         match state.phase {
@@ -151,11 +154,19 @@ impl State {
             Phase::Awake if requested.is_some() => fall(Cause::Requested, requested),
             // A new schedule begins with its next time, not its last.
             Phase::Awake if !cluster.has("status.sleep") => Self { woke_at: whole(Some(now)), ..state },
-            Phase::Awake if bedtime > called.max(state.woke_at) => fall(Cause::Scheduled, bedtime),
+            Phase::Awake if is_bedtime && is_found_by_edit(cluster, bedtime, now) => Self { woke_at: bedtime, ..state },
+            Phase::Awake if is_bedtime => fall(Cause::Scheduled, bedtime),
             Phase::Awake if is_idle(cluster, signs.active.max(called), now) => fall(Cause::Idle, Some(now)),
             Phase::Awake => state,
         }
     }
+}
+
+/// Whether a time to sleep is one that an edit has just put in the past: the earlier spec had no sleep due.
+fn is_found_by_edit(cluster: &Value, bedtime: Option<Timestamp>, now: Timestamp) -> bool {
+    !cluster.is_observed()
+        && bedtime < Some(now - NOTICED_WITHIN)
+        && cluster.condition(ASLEEP).is_none_or(|condition| condition["reason"] != "PutOff")
 }
 
 /// Only time in which a request would have been answered and reported is idle time.

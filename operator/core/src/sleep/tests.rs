@@ -55,6 +55,21 @@ fn a_schedule_acts_at_its_times_and_yields_to_a_connection() {
 }
 
 #[test]
+fn an_edited_schedule_begins_with_its_next_time_and_no_edit_cancels_a_sleep_that_is_due() {
+    let mut cluster = cluster(&json!({"schedule": {"sleep": "0 20 * * *"}}));
+    cluster.set("spec.sleep.schedule.sleep", "0 12,20 * * *");
+    cluster.set("metadata.generation", 2);
+    assert_eq!(State::next(&cluster, signs("12:00")).phase, Phase::FallingAsleep);
+    let mut put_off = cluster.clone();
+    put_off.push("status.conditions", json!({"type": ASLEEP, "status": "False", "reason": "PutOff"}));
+    assert_eq!(step(&mut put_off, signs("15:00")), Phase::FallingAsleep);
+
+    assert_eq!(step(&mut cluster, signs("15:00")), Phase::Awake);
+    cluster.set("status.observedGeneration", 2);
+    assert_eq!(["15:01", "21:00"].map(|now| step(&mut cluster, signs(now))), [Phase::Awake, Phase::FallingAsleep]);
+}
+
+#[test]
 fn idle_time_runs_from_the_last_use_and_only_while_use_would_be_seen() {
     let mut cluster = cluster(&json!({"afterIdleSeconds": 3600}));
     let used = |now| Signs { active: Some(at("06:30")), ..signs(now) };

@@ -18,12 +18,13 @@ mod tenant;
 mod webhook;
 
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use anyhow::Context;
 use futures::future::join_all;
 use operator::{Chore, Operator};
 use serde_json::{Value, json};
-use sublet_core::resource::VIRTUAL_CLUSTER;
+use sublet_core::resource::{Key, NODE, VIRTUAL_CLUSTER};
 use sublet_runtime::api::{Api, found};
 use sublet_runtime::leader::Election;
 use sublet_runtime::metrics::{self, IntCounterVec};
@@ -36,6 +37,7 @@ const NAME: &str = "sublet";
 const WEBHOOK_PORT: u16 = 9443;
 /// A reconcile talks only to the host, so no tenant can hold one of these.
 const WORKERS: usize = 8;
+const FORGETTING_PERIOD: Duration = Duration::from_mins(1);
 
 static RECONCILES: LazyLock<IntCounterVec> =
     LazyLock::new(|| metrics::counter("sublet_reconciles_total", "Reconciles of VirtualClusters.", &["result"]));
@@ -87,7 +89,22 @@ pub async fn run(process: &Process, install: Install) -> anyhow::Result<()> {
             .await;
         Ok(())
     };
-    tokio::select! { () = operator.watch() => Ok(()), result = serve => result }
+    tokio::select! { () = operator.watch() => Ok(()), () = forget(&operator) => Ok(()), result = serve => result }
+}
+
+/// A standby does no chores, so it would otherwise remember every tenant that it has ever seen.
+async fn forget(operator: &Operator) {
+    let exists = |key: &Key| operator.get(&VIRTUAL_CLUSTER.keyed(key)).is_some();
+    operator.synced().await;
+    loop {
+        tokio::time::sleep(FORGETTING_PERIOD).await;
+        operator.notes.lock().retain(|key, _| exists(key));
+        operator.queue.retain(|chore| match chore {
+            Chore::Cluster(key) => exists(key) || !operator.claimants(key).is_empty(),
+            Chore::Node(name) => operator.get(&NODE.at("", name)).is_some(),
+            Chore::Install => true,
+        });
+    }
 }
 
 async fn lead(operator: &Operator) {

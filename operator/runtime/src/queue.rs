@@ -161,6 +161,28 @@ impl<T: Clone + Hash + Ord> Queue<T> {
         Taken { queue: self, task, next: Next::Retry }
     }
 
+    /// Drops the waiting tasks that are not `wanted`. That is asked outside the lock, so it may take others.
+    pub fn retain(&self, wanted: impl Fn(&T) -> bool) {
+        let mut dropped: Vec<T> = self.state.lock().waiting.keys().cloned().collect();
+        dropped.retain(|task| !wanted(task));
+        {
+            let mut state = self.state.lock();
+            let State { lanes, waiting, .. } = &mut *state;
+            for task in &dropped {
+                waiting.remove(task);
+            }
+            for lane in lanes {
+                lane.retain(|(task, _)| waiting.contains_key(task));
+            }
+        }
+        // One may have been added again meanwhile.
+        for task in dropped {
+            if wanted(&task) {
+                self.add(task, 0);
+            }
+        }
+    }
+
     pub fn depth(&self) -> usize {
         self.state.lock().waiting.len()
     }
@@ -211,6 +233,17 @@ mod tests {
             task == "event"
         });
         assert!(served);
+    }
+
+    #[tokio::test]
+    async fn a_dropped_task_leaves_nothing_and_the_others_keep_their_order() {
+        let queue = Queue::default();
+        for (task, lane) in [("gone", 1), ("second", 1), ("gone", 0), ("first", 0)] {
+            queue.add(task, lane);
+        }
+        queue.retain(|task| *task != "gone");
+        assert_eq!(queue.state.lock().lanes.iter().flatten().count(), 2);
+        assert_eq!(std::iter::from_fn(|| take(&queue)).collect::<Vec<_>>(), ["first", "second"]);
     }
 
     #[tokio::test]

@@ -9,7 +9,7 @@ use crate::support::{sublet, try_sublet, until_answer, web_service};
 
 const FOLDER: &str = "/tmp/s3/backups/team";
 
-fn small_claim() -> Value {
+pub fn small_claim() -> Value {
     json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "64Mi"}}}})
 }
 
@@ -27,7 +27,7 @@ async fn serve_s3(home: &Space) -> Result<Value> {
     Ok(json!({"keySecretName": "backup-key", "s3": bucket}))
 }
 
-async fn start(home: &Space, name: &str, spec: Value) -> Result<Tenant> {
+pub async fn start(home: &Space, name: &str, spec: Value) -> Result<Tenant> {
     home.create(VIRTUAL_CLUSTER, name, json!({"spec": spec})).await?;
     let tenant = Tenant::open(&home.cluster, &home.at(VIRTUAL_CLUSTER, name)).await?;
     tenant.until_ready().await?;

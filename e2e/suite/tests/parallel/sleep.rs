@@ -1,9 +1,13 @@
 //! Tenants that sleep, wake and expire.
 
+use std::mem::ManuallyDrop;
+
 use jiff::Timestamp;
 use sublet_core::sleep::{ASLEEP, SLEEP_REQUESTED};
+use sublet_e2e::nodes::local_host;
 use sublet_e2e::prelude::*;
 
+use crate::backups::{small_claim, start};
 use crate::support::{ephemeral, sublet, web_service};
 
 /// One read in Argo CD's name, and all that it printed. kubectl takes its user agent from the name it runs under.
@@ -97,6 +101,86 @@ async fn it_costs_nothing_and_looks_healthy(tenant: &Tenant) -> Result<()> {
         Ok(())
     })
     .await
+}
+
+/// The steps share one tenant, because a new one is the costliest thing in the suite.
+#[tokio::test]
+#[ignore = "long"]
+async fn a_tenant_sleeps_on_schedule_after_its_job_and_is_backed_up_upgraded_and_deleted_asleep() -> Result<()> {
+    let versions = local_host(&["versions"]).await?;
+    let [.., old, new] = versions.lines().collect::<Vec<_>>()[..] else { bail!("the host has only {versions}") };
+    let home = Cluster::host().await?.space("night").await?;
+    let tenant = start(&home, "dev", json!({"version": old, "controlPlane": {"optimizeFor": "Speed"}})).await?;
+    let host = &tenant.host;
+    // It goes with its tenant.
+    let space = ManuallyDrop::new(tenant.space("app").await?);
+
+    a_job_puts_off_a_scheduled_sleep(&tenant, &space).await?;
+    a_backup_leaves_it_asleep(&home, &tenant).await?;
+    an_upgrade_leaves_it_asleep(&tenant, new).await?;
+
+    tenant.edit(json!({"sleep": null})).await?;
+    let served = tenant.kubectl(&["get", "--raw=/version"]).await?;
+    ensure!(served.contains(new), "the tenant runs {served}");
+    tenant.until_condition(ASLEEP, "Awake").await?;
+    let job = space.until(JOB, "batch", |job| job.holds("Complete")).await?;
+    ensure!(!job.has("status.failed"), "the Job has {}", job["status"]);
+
+    sublet(host, &home.name, "sleep dev --timeout 3m").await?;
+    home.delete(VIRTUAL_CLUSTER, "dev").await?;
+    host.until_gone(&tenant.address).await?;
+    host.until_gone(&NAMESPACE.at("", &tenant.id)).await?;
+    host.until_gone(&home.at(CLAIM, "data-dev-0")).await?;
+    host.until_gone(&home.at(ENDPOINT_SLICE, &tenant.id)).await
+}
+
+async fn a_job_puts_off_a_scheduled_sleep(tenant: &Tenant, space: &Space) -> Result<()> {
+    // The last second lets the exec that ends it return.
+    let script = "until [ -f /tmp/done ]; do sleep 1; done; sleep 1";
+    let template = pod(script, json!({"spec": {"restartPolicy": "Never"}}));
+    space.create(JOB, "batch", json!({"spec": {"backoffLimit": 0, "template": template}})).await?;
+    let worker = space.ready_pods("batch.kubernetes.io/job-name=batch", 1).await?.remove(0);
+
+    // Every minute of this hour and the next in Tokyo, which is nine hours ahead of UTC all year.
+    let hour = Timestamp::now().as_second() / 3600 + 9;
+    let cron = format!("* {},{} * * *", hour % 24, (hour + 1) % 24);
+    tenant.edit(json!({"sleep": {"schedule": {"sleep": cron, "timeZone": "Asia/Tokyo"}}})).await?;
+    let put_off = tenant.until_condition(ASLEEP, "PutOff").await?;
+    ensure!(put_off.text("message").contains(worker.name()), "{put_off}");
+
+    space.exec(worker.name(), "touch /tmp/done").await?;
+    tenant.until_condition(ASLEEP, "Scheduled").await?;
+    let copy = tenant.copy(POD, &worker).await?;
+    ensure!(copy.text("status.phase") == "Succeeded", "the Job's pod has {}", copy["status"]);
+    Ok(())
+}
+
+async fn a_backup_leaves_it_asleep(home: &Space, tenant: &Tenant) -> Result<()> {
+    home.create(SECRET, "backup-key", json!({"stringData": {"key": "0123456789abcdef".repeat(2)}})).await?;
+    home.create(CLAIM, "backups", small_claim()).await?;
+    let destination = json!({"keySecretName": "backup-key", "volume": {"claimName": "backups"}});
+    tenant.edit(json!({"backups": {"destination": destination}})).await?;
+    sublet(&home.cluster, &home.name, "backup dev --name nightly --timeout 3m").await?;
+    let backup = home.get(BACKUP, "nightly").await?;
+    ensure!(backup.holds("Ready") && backup.int("status.sizeBytes") > Some(0), "the backup has {}", backup["status"]);
+    tenant.until_condition(ASLEEP, "Scheduled").await.map(drop)
+}
+
+async fn an_upgrade_leaves_it_asleep(tenant: &Tenant, new: &str) -> Result<()> {
+    tenant.edit(json!({"version": new})).await?;
+    let has_run = |cluster: &Value| cluster.text("status.version") == new;
+    // Two API servers start, with a snapshot between them.
+    let cluster = within(Duration::from_mins(5), "the new version runs", async || {
+        let cluster = tenant.host.get(&tenant.address).await?;
+        ensure!(has_run(&cluster) || cluster.text("status.sleep.phase") == "FallingAsleep", "{}", cluster["status"]);
+        Ok(cluster)
+    })
+    .await?;
+    ensure!(has_run(&cluster), "it falls asleep in the middle of the upgrade: {}", cluster["status"]);
+    tenant.until_condition(ASLEEP, "Scheduled").await?;
+    let cluster = tenant.until_ready().await?;
+    ensure!(has_run(&cluster) && cluster.condition("Upgraded").is_none(), "{}", cluster["status"]);
+    Ok(())
 }
 
 /// The tenant is born asleep, so it never costs the host a pod.

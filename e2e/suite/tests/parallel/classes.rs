@@ -1,7 +1,9 @@
 //! What a namespace admin, with exactly those rights, can and cannot have. No control plane runs here.
 
-use sublet_core::selector::Selector;
+use sublet_core::network;
 use sublet_e2e::prelude::*;
+
+use crate::network_policy::{Party, allows, ensure_isolated};
 
 const POOL: &str = "e2e.sublet.test/pool";
 
@@ -42,19 +44,6 @@ async fn idle_spec(host: &Cluster, mut changes: Value) -> Result<Value> {
     Ok(json!({"className": host.class(changes).await?, "controlPlane": {"storage": {"ephemeral": true}}}))
 }
 
-/// Whether a policy lets a pod with these labels, in this namespace, reach a port.
-fn lets_in(policy: &Value, namespace: &str, labels: &Value, port: u16) -> bool {
-    let namespace = json!({"kubernetes.io/metadata.name": namespace});
-    let is_caller = |peer: &Value| {
-        Selector::of(&peer["namespaceSelector"]).matches(&namespace)
-            && Selector::of(&peer["podSelector"]).matches(labels)
-    };
-    policy.items("spec.ingress").iter().any(|rule| {
-        (!rule.has("from") || rule.items("from").iter().any(is_caller))
-            && (!rule.has("ports") || rule.items("ports").iter().any(|open| open["port"] == port))
-    })
-}
-
 #[tokio::test]
 async fn the_usual_roles_cover_tenants_up_to_the_number_that_the_class_allows() -> Result<()> {
     let host = Cluster::host().await?;
@@ -85,37 +74,25 @@ async fn the_usual_roles_cover_tenants_up_to_the_number_that_the_class_allows() 
 }
 
 #[tokio::test]
-async fn a_control_plane_gets_the_place_and_the_fences_of_its_class_and_nothing_more() -> Result<()> {
+async fn a_control_plane_gets_the_place_of_its_class_and_nothing_more() -> Result<()> {
     let host = Cluster::host().await?;
     let toleration = json!({"key": POOL, "operator": "Exists"});
     let bounds = json!({
         "tolerations": [toleration], "allowedTaints": [], "allowedPriorityClasses": [],
         "maxResources": {"memory": "1Gi"},
     });
-    let class =
-        json!({"allowedVersions": ["1.34"], "controlPlane": bounds, "network": {"trustedNamespaces": ["watch"]}});
+    let class = json!({"allowedVersions": ["1.34"], "controlPlane": bounds});
     let (home, spec) = (team(&host).await?, idle_spec(&host, class).await?);
     let address = create_as(&home, "admin", "dev", &spec).await?;
     let id = names::TenantId::of(&address.key).to_string();
-    let fence = host.until(&NETWORK_POLICY.at(OPERATOR_NAMESPACE, &id), "exists", |_| true).await?;
-    let (set, syncer) =
-        (home.get(STATEFUL_SET, "dev").await?, host.get(&DEPLOYMENT.at(OPERATOR_NAMESPACE, &id)).await?);
+    let syncer = host.until(&DEPLOYMENT.at(OPERATOR_NAMESPACE, &id), "exists", |_| true).await?;
+    let set = home.get(STATEFUL_SET, "dev").await?;
     let (plane, syncer) = (set.at("spec.template"), syncer.at("spec.template"));
     for template in [plane, syncer] {
         assert!(template.at("spec.affinity").to_string().contains(POOL), "{template}");
         assert!(template.items("spec.tolerations").contains(&toleration), "{template}");
     }
     assert_eq!(plane.each("spec.containers[].resources.limits.memory"), ["1Gi"; 3]);
-
-    // The local host enforces no NetworkPolicy, so they are evaluated.
-    let store = home.get(NETWORK_POLICY, "dev-control-plane").await?;
-    for (policy, template, port, metrics) in [(&store, plane, 2379, 2381), (&fence, syncer, 10250, 8080)] {
-        assert!(Selector::of(policy.at("spec.podSelector")).matches(template.labels()));
-        assert!(lets_in(policy, &home.name, plane.labels(), port), "{policy}");
-        assert!(!lets_in(policy, &home.name, &json!({}), port) && !lets_in(policy, &id, plane.labels(), port));
-        assert!(lets_in(policy, "watch", &json!({}), metrics) && !lets_in(policy, "watch", &json!({}), port));
-    }
-    assert!(lets_in(&store, "gitops", &json!({}), 6443) && !lets_in(&store, "gitops", &json!({}), 2380));
 
     let excesses = [
         ("version", json!("1.35.0"), "1.35.0"),
@@ -131,5 +108,39 @@ async fn a_control_plane_gets_the_place_and_the_fences_of_its_class_and_nothing_
         edit.set(field, Value::Null);
     }
     assert_eq!(home.get(STATEFUL_SET, "dev").await?["spec"], set["spec"]);
+    Ok(())
+}
+
+/// The local host enforces no NetworkPolicy, so they are evaluated.
+#[tokio::test]
+async fn every_part_of_a_tenant_is_fenced_off_from_all_but_the_trusted_namespaces() -> Result<()> {
+    let host = Cluster::host().await?;
+    let class = json!({"network": {"trustedNamespaces": ["watch"]}});
+    let (home, spec) = (team(&host).await?, idle_spec(&host, class).await?);
+    let address = create_as(&home, "admin", "dev", &spec).await?;
+    let id = names::TenantId::of(&address.key).to_string();
+    // It is made after all the others.
+    let fence = [host.until(&NETWORK_POLICY.at(OPERATOR_NAMESPACE, &id), "exists", |_| true).await?];
+    let (set, syncer) =
+        (home.get(STATEFUL_SET, "dev").await?, host.get(&DEPLOYMENT.at(OPERATOR_NAMESPACE, &id)).await?);
+    let (plane, syncer, unlabelled) =
+        (set.at("spec.template").labels(), syncer.at("spec.template").labels(), json!({}));
+    let (watcher, outsider) = (Party::Pod("watch", &unlabelled), Party::Pod("gitops", &unlabelled));
+
+    let store = [home.get(NETWORK_POLICY, "dev-control-plane").await?];
+    for (policies, labels, port, metrics) in [(&store, plane, 2379, 2381), (&fence, syncer, 10250, 8080)] {
+        assert!(allows(policies, network::INGRESS, labels, Party::Pod(&home.name, plane), port), "{policies:?}");
+        assert!(allows(policies, network::INGRESS, labels, watcher, metrics), "{policies:?}");
+        for stranger in [Party::Pod(&home.name, &unlabelled), Party::Pod(&id, plane), watcher] {
+            assert!(!allows(policies, network::INGRESS, labels, stranger, port), "{port} is open to {stranger:?}");
+        }
+    }
+    assert!(allows(&store, network::INGRESS, plane, outsider, 6443));
+    assert!(!allows(&store, network::INGRESS, plane, outsider, 2380));
+
+    let blanket = host.api.list(NETWORK_POLICY, &id, Filter::ALL).await?;
+    ensure_isolated(&blanket, &unlabelled, &home.name)?;
+    assert!(allows(&blanket, network::INGRESS, &unlabelled, watcher, 80));
+    assert!(!allows(&blanket, network::EGRESS, &unlabelled, watcher, 80));
     Ok(())
 }

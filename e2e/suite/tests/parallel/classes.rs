@@ -1,5 +1,6 @@
 //! What a namespace admin, with exactly those rights, can and cannot have. No control plane runs here.
 
+use sublet_core::json::merge;
 use sublet_core::network;
 use sublet_e2e::prelude::*;
 
@@ -142,5 +143,31 @@ async fn every_part_of_a_tenant_is_fenced_off_from_all_but_the_trusted_namespace
     ensure_isolated(&blanket, &unlabelled, &home.name)?;
     assert!(allows(&blanket, network::INGRESS, &unlabelled, watcher, 80));
     assert!(!allows(&blanket, network::EGRESS, &unlabelled, watcher, 80));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_tenant_that_asks_for_what_its_class_withholds_is_stalled() -> Result<()> {
+    let host = Cluster::host().await?;
+    let class = json!({"controlPlane": {"maxStorage": "1Gi"}, "ttl": {"maxSeconds": 3600}});
+    let (home, spec) = (team(&host).await?, idle_spec(&host, class).await?);
+    let closed = idle_spec(&host, json!({"namespaceSelector": format!("{POOL}=none")})).await?;
+    let requests = [
+        ("uninvited", closed, "namespaceSelector"),
+        ("big", json!({"controlPlane": {"storage": {"ephemeral": null, "size": "2Gi"}}}), "storage.size"),
+        ("extended", json!({"plugins": [{"name": "cars"}]}), "the plugin cars"),
+        ("eager", json!({"nodes": {"writeBack": true}}), "allowWriteBack"),
+        ("exposed", json!({"expose": {"type": "NodePort"}}), "expose.types"),
+        ("registered", json!({"argocd": {}}), "spec.argocd"),
+        ("external", json!({"controlPlane": {"storage": {"ephemeral": null, "external": true}}}), "externalEtcd"),
+        ("lasting", json!({"ttlSeconds": 3601}), "ttl.maxSeconds"),
+    ];
+    for (name, changes, cause) in requests {
+        let mut asking = spec.clone();
+        merge(&mut asking, &changes);
+        create_as(&home, "admin", name, &asking).await?;
+        until_not_allowed(&home, name, cause).await?;
+    }
+    assert!(home.list(STATEFUL_SET, "").await?.is_empty());
     Ok(())
 }

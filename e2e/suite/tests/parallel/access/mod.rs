@@ -9,6 +9,7 @@ use sublet_core::json::merge;
 use sublet_core::workload::{container_security, pod_security};
 use sublet_e2e::prelude::*;
 
+use crate::classes::{create_as, team};
 use crate::support::Hook;
 
 /// The tenant's namespace whose requests are audited with their bodies.
@@ -28,7 +29,7 @@ fn confined(changes: &Value) -> Value {
 #[tokio::test]
 async fn a_hardened_tenant_admits_oidc_users_lends_cloud_identities_and_tells_no_secret() -> Result<()> {
     let host = Cluster::host().await?;
-    let (home, fixtures) = tokio::try_join!(host.space("access"), host.space("provider"))?;
+    let (home, fixtures) = tokio::try_join!(team(&host), host.space("provider"))?;
     let hook = Hook::start(&fixtures).await?;
     let provider = oidc::Provider::of(&fixtures).await?;
     let address = home.at(VIRTUAL_CLUSTER, "dev");
@@ -38,7 +39,7 @@ async fn a_hardened_tenant_admits_oidc_users_lends_cloud_identities_and_tells_no
     let class = host.class(json!({"podSecurity": "restricted", "cloudIdentity": grant})).await?;
     let audit = json!({"rules": [{"level": "RequestResponse", "namespaces": [WATCHED]}]});
     let spec = json!({"className": class, "access": {"oidc": [provider.setting()], "audit": audit}});
-    host.create(&address, json!({"spec": spec})).await?;
+    create_as(&home, "admin", "dev", &spec).await?;
     let tenant = Tenant::open(&host, &address).await?;
     tenant.until_ready().await?;
     let space = tenant.space_named(WATCHED).await?;

@@ -38,6 +38,35 @@ async fn what_cannot_be_honoured_is_refused_at_admission_by_the_name_of_its_fiel
     Ok(())
 }
 
+/// The tenant's admin can act as the syncer, whom the admission policies let pass.
+#[tokio::test]
+async fn what_gets_past_admission_is_refused_by_the_syncer() -> Result<()> {
+    let tenant = Tenant::shared().await?;
+    let space = tenant.space("bypassed").await?;
+    let as_syncer = ["--as", names::SYNCER_USER, "--as-group=system:masters"];
+    let service = space.create(SERVICE, "web", web_service("web")).await?;
+    let patch = json!({"metadata": {"labels": {"edited": "yes"}}, "spec": {"externalIPs": ["192.0.2.1"]}}).to_string();
+    space.kubectl(&[&as_syncer[..], &["patch", "service", "web", "--patch", patch.as_str()]].concat()).await?;
+    let address = tenant.copy_address(SERVICE, &service);
+    let copy = tenant.host.until(&address, "follows the edit", |copy| copy.label("edited").is_some()).await?;
+    assert!(!copy.has("spec.externalIPs"), "{copy}");
+    assert!(space.until_event("web", "Unsupported").await?.text("message").contains("externalIPs"));
+
+    let volume = json!({"name": "data", "nfs": {"server": "192.0.2.1", "path": "/"}});
+    let create = [&as_syncer[..], &["create", "--filename=-"]].concat();
+    for (resource, name, field, fields) in [
+        (POD, "mounter", "nfs", oversized(json!({"spec": {"volumes": [volume]}}))),
+        (CLAIM, "picker", "volumeName", claim(&json!({"volumeName": space.name}))),
+    ] {
+        let original = space.at(resource, name).object(fields);
+        tenant.kubectl_with_input(&create, &original.to_string()).await?;
+        let event = space.until_event(name, "Unsupported").await?;
+        assert!(event.text("message").contains(field), "{event}");
+        assert_eq!(tenant.host.api.get(&tenant.copy_address(resource, &original)).await?, None);
+    }
+    Ok(())
+}
+
 #[tokio::test]
 async fn a_key_that_both_sides_keep_setting_gets_a_warning_and_a_back_off() -> Result<()> {
     const KEY: &str = "example.com/owner";

@@ -2,12 +2,13 @@
 
 use std::process::{Output, Stdio};
 
-use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig};
 use sublet_e2e::prelude::*;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::TcpStream;
 use tokio::process::{Child, ChildStdout};
 use tokio::time::timeout;
+
+use crate::support::ensure_turned_away;
 
 const PATIENCE: Duration = Duration::from_mins(1);
 const ECHO: &str = "hostname > /tmp/index.html; httpd -f -p 8080 -h /tmp & \
@@ -184,17 +185,6 @@ async fn the_syncer_serves_only_the_api_server_and_only_the_tenants_pods() -> Re
         assert!(matches!(error.code(), Some(403 | 404)), "{path}: {error}");
     }
 
-    let port = format!("{}:10250", tenant.syncer_pod().await?.text("status.podIP"));
-    TcpStream::connect(&port).await.context("the port is closed, so a refusal would show nothing")?;
-    let file = Kubeconfig::read_from(&tenant.kubeconfig)?;
-    let mut admin = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
-    admin.cluster_url = format!("https://{port}").parse()?;
-    admin.accept_invalid_certs = true;
-    let mut anonymous = admin.clone();
-    anonymous.auth_info = AuthInfo::default();
-    for caller in [admin, anonymous] {
-        let error = Api::new(caller)?.get_path(&logs(&space.name)).await.unwrap_err();
-        assert!(matches!(error.code(), None | Some(401 | 403)), "{error}");
-    }
-    Ok(())
+    let syncer = tenant.syncer_pod().await?;
+    Box::pin(ensure_turned_away(&tenant, &syncer, 10250, &logs(&space.name))).await
 }

@@ -1,7 +1,9 @@
 //! What several topics set up or wait for.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig};
 use sublet_e2e::prelude::*;
+use tokio::net::TcpStream;
 
 pub const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 /// The one that the webhook fixture assigns.
@@ -29,6 +31,23 @@ pub async fn until_answer(space: &Space, client: &str, server: &str, expected: &
         Ok(())
     })
     .await
+}
+
+/// Checks that a TLS port of one of the tenant's own parts serves `path` neither to its admin nor to a stranger.
+pub async fn ensure_turned_away(tenant: &Tenant, server: &Value, port: u16, path: &str) -> Result<()> {
+    let address = format!("{}:{port}", server.text("status.podIP"));
+    TcpStream::connect(&address).await.context("the port is closed, so a refusal would show nothing")?;
+    let file = Kubeconfig::read_from(&tenant.kubeconfig)?;
+    let mut admin = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
+    admin.cluster_url = format!("https://{address}").parse()?;
+    admin.accept_invalid_certs = true;
+    let mut anonymous = admin.clone();
+    anonymous.auth_info = AuthInfo::default();
+    for caller in [admin, anonymous] {
+        let error = Api::new(caller)?.get_path(path).await.err().with_context(|| format!("{port} serves {path}"))?;
+        ensure!(matches!(error.code(), None | Some(401 | 403)), "{port}: {error}");
+    }
+    Ok(())
 }
 
 /// Runs the `sublet` command, and returns its exit code, standard output and standard error.

@@ -44,10 +44,9 @@ async fn a_hardened_tenant_admits_oidc_users_lends_cloud_identities_and_tells_no
     tenant.until_ready().await?;
     let space = tenant.space_named(WATCHED).await?;
 
-    let (token, (), ()) = tokio::try_join!(
+    let (token, ()) = tokio::try_join!(
         oidc::users_get_in_and_are_audited(&tenant, &space, &provider),
         hardened::everything_runs_restricted(&tenant, &home, &space),
-        secrecy::the_store_is_encrypted(&tenant, &space),
     )?;
     cloud_identity::install(&tenant, &fixtures, &hook).await?;
     let (account, ()) = tokio::try_join!(

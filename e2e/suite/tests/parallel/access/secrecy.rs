@@ -4,12 +4,25 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sublet_e2e::prelude::*;
 
 use super::confined;
-use crate::support::owned_by;
+use crate::support::{ensure_turned_away, owned_by};
 
 const CONTENT: &str = "open-sesame-4711";
 const TOKEN_REVIEW: Resource = Resource::new("authentication.k8s.io/v1", "TokenReview", "tokenreviews");
 
-pub async fn the_store_is_encrypted(tenant: &Tenant, space: &Space) -> Result<()> {
+#[tokio::test]
+async fn the_store_turns_away_callers_without_its_certificate() -> Result<()> {
+    let tenant = Tenant::shared().await?;
+    let control_plane = tenant.host.get(&tenant.control_plane_address()).await?;
+    for port in [2379, 2380] {
+        Box::pin(ensure_turned_away(&tenant, &control_plane, port, "/version")).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn secrets_are_encrypted_in_the_store_by_default() -> Result<()> {
+    let tenant = Tenant::shared().await?;
+    let space = tenant.space("stored").await?;
     space.create(SECRET, "stored", json!({"stringData": {"text": CONTENT}})).await?;
     space.create(CONFIG_MAP, "stored", json!({"data": {"text": "in-the-clear"}})).await?;
     let pod = tenant.control_plane_address().key;

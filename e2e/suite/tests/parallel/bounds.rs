@@ -80,7 +80,9 @@ async fn claims(tenant: &Tenant, space: &Space) -> Result<()> {
         let reason = refusal(tenant, &space.at(CLAIM, name), claim(&json!({"storageClassName": class}))).await?;
         ensure!(reason.contains("it offers late"), "{reason}");
     }
-    tenant.host.until(&QUOTA.at(&tenant.id, "sublet"), "is counted", |quota| quota.has("status.used")).await?;
+    let quota =
+        tenant.host.until(&QUOTA.at(&tenant.id, "sublet"), "is counted", |quota| quota.has("status.used")).await?;
+    ensure!(quota["spec"]["hard"]["services.nodeports"] == "200", "the default quota is gone: {quota}");
     let late = claim(&json!({"storageClassName": "late"}));
     tenant.copy(CLAIM, &space.create(CLAIM, "within", late.clone()).await?).await?;
     space.create(CLAIM, "beyond", late).await?;

@@ -32,7 +32,7 @@ async fn a_tenant_is_made_used_examined_and_deleted_by_command() -> Result<()> {
     let (code, ..) = attempt(&space, "connect dev -- expr 1 +").await?;
     ensure!(code == Some(2), "connect turns its command's code 2 into {code:?}");
 
-    users_get_certificates_with_no_rights(&space).await.context("kubeconfig")?;
+    Box::pin(users_get_certificates_with_no_rights(&space)).await.context("kubeconfig")?;
     objects_are_located_both_ways(&space).await.context("locate")?;
     the_bundle_has_logs_and_no_secret(&space).await.context("support-bundle")?;
     the_port_outlives_the_control_plane(&space).await.context("connect")?;
@@ -57,6 +57,10 @@ async fn users_get_certificates_with_no_rights(space: &Space) -> Result<()> {
     ensure!(user["username"] == "ada" && is_in("one") && is_in("two"), "the tenant sees {user}");
     let refusal = ada.api.list(SECRET, "", Filter::ALL).await.err().and_then(|error| error.code());
     ensure!(refusal == Some(403), "listing Secrets gives {refusal:?}");
+
+    let tenant = Tenant::open(&space.cluster, &space.at(VIRTUAL_CLUSTER, "dev")).await?;
+    let asked = tenant.kubectl(&["get", "csr", "--output=jsonpath={.items[*].spec.expirationSeconds}"]).await?;
+    ensure!(asked.split_whitespace().any(|seconds| seconds == "600"), "the certificates last {asked:?} seconds");
     Ok(())
 }
 

@@ -139,3 +139,20 @@ async fn the_secrets_that_an_ingress_names_are_this_tenants_copies() -> Result<(
     // Without its password the site would be open, so it is not served at all.
     tenant.host.until_gone(&INGRESS.of(&copy)).await
 }
+
+#[tokio::test]
+async fn an_ingress_with_more_host_names_than_a_tenant_may_hold_is_refused() -> Result<()> {
+    let tenant = Tenant::shared().await?;
+    let (space, edge) = (tenant.space("names").await?, tenant.host.space("edge").await?);
+    let class = INGRESS_CLASS.at("", &edge.name);
+    create_for(&tenant.host, &edge.name, &class, json!({"spec": {"controller": "example.com/none"}})).await?;
+    tenant.until(&class, "is mirrored", |_| true).await?;
+
+    let rules: Value = (0..=5000).map(|index| json!({"host": format!("n{index}.{}.test", space.name)})).collect();
+    let fields = json!({"spec": {"ingressClassName": edge.name, "rules": rules}});
+    let original = space.create(INGRESS, "many", fields).await?;
+    let event = space.until_event("many", "HostRefused").await?;
+    assert!(event.text("message").contains("at most 5000 host names"), "{event}");
+    assert!(tenant.host.api.get(&tenant.copy_address(INGRESS, &original)).await?.is_none());
+    Ok(())
+}

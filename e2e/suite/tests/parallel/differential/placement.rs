@@ -167,5 +167,10 @@ async fn a_pod_gets_the_highest_granted_priority_that_is_not_above_its_own() -> 
         assert_eq!(tenant.copy(POD, &original).await?.text("spec.priorityClassName"), expected);
         assert_eq!(tenant.host.api.get(&PRIORITY_CLASS.at("", &name)).await?, None);
     }
+
+    // The host has this one too, but the class does not grant it.
+    let fields = oversized(json!({"spec": {"priorityClassName": "system-node-critical"}}));
+    let critical = space.create(POD, "critical", fields).await?;
+    assert_eq!(tenant.copy(POD, &critical).await?.text("spec.priorityClassName"), "e2e-high");
     Ok(())
 }

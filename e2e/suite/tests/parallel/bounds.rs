@@ -38,15 +38,30 @@ async fn a_tenants_admin_gets_only_what_the_class_offers() -> Result<()> {
     tenant.until_ready().await?;
     let space = tenant.space("bounded").await?;
 
+    // The steps are independent, so one that fails need not hide the others.
+    let outcomes = [
+        ("mirrors", Box::pin(mirrors(&tenant, offered)).await),
+        ("pods", Box::pin(pods(&tenant, &space, offered)).await),
+        ("claims", Box::pin(claims(&tenant, &space)).await),
+        ("host names", Box::pin(host_names(&tenant, &space, offered)).await),
+        ("services", Box::pin(services(&tenant, &space)).await),
+        ("floods", Box::pin(floods(&tenant, &space)).await),
+    ];
+    let failures: Vec<_> = outcomes
+        .into_iter()
+        .filter_map(|(step, outcome)| outcome.err().map(|error| format!("{step}: {error:#}")))
+        .collect();
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
+
+async fn mirrors(tenant: &Tenant, offered: &str) -> Result<()> {
     for (resource, shown) in [(STORAGE_CLASS, "late"), (INGRESS_CLASS, offered), (RUNTIME_CLASS, offered)] {
         tenant.until(&resource.at("", shown), "is mirrored", |_| true).await?;
-        assert_eq!(tenant.api.list(resource, "", Filter::ALL).await?.len(), 1, "{}", resource.kind);
+        let count = tenant.api.list(resource, "", Filter::ALL).await?.len();
+        ensure!(count == 1, "the tenant sees {count} {}", resource.plural);
     }
-    Box::pin(pods(&tenant, &space, offered)).await?;
-    Box::pin(claims(&tenant, &space)).await?;
-    Box::pin(host_names(&tenant, &space, offered)).await?;
-    Box::pin(services(&tenant, &space)).await?;
-    Box::pin(floods(&tenant, &space)).await
+    Ok(())
 }
 
 async fn pods(tenant: &Tenant, space: &Space, runtime: &str) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod autoscaling;
 mod chaos;
+mod class_changes;
 mod drain_limit;
 mod drains;
 mod node_failure;

@@ -76,8 +76,10 @@ fn translate(cx: &mut Context<'_>, service: &Value, held: Option<&Value>) -> Val
     let passed = service.entries("spec").filter(|(name, _)| TABLE[0].is_copied(name) && *name != "externalName");
     copy.set("spec", passed.map(|(name, value)| (name, value.clone())).collect::<Value>());
     copy.visit("spec.selector", &mut |selector| *selector = json!(labels::translate(selector, service.namespace())));
-    if let Err(reason) = cx.settings.bounds.check_service(service, held.unwrap_or(&Value::Null)) {
-        cx.warn(SERVICE, service, "Unsupported", &reason);
+    let offered = cx.settings.bounds.check_service(service, held.unwrap_or(&Value::Null));
+    let offered = offered.inspect_err(|reason| cx.warn(SERVICE, service, "Unsupported", reason));
+    // `externalIPs` gives a ClusterIP Service a traffic policy, which the host would refuse on its own.
+    if offered.is_err() || service.text("spec.type") == "ClusterIP" {
         crate::bounds::confine(&mut copy);
     }
     copy

@@ -72,7 +72,8 @@ pub async fn judge(operator: &Operator, asked: Value) -> Verdict {
     let (address, pod) = (POD.of(&copy), original_key(&copy).unwrap_or_default());
     tracing::info!(%cluster, %pod, outcome, "eviction");
     match ruling {
-        Ruling::Evict if !request.dry_run => {
+        // No budget covers a copy that is finished or unbound. It would go at once, and the host would answer 404.
+        Ruling::Evict if !request.dry_run && !pod::is_finished(&copy) && !pod::node_name(&copy).is_empty() => {
             // Should this fail, the syncer deletes the copy, and the caller's next try finds it terminating.
             let _ = operator.api.delete(&address, copy.uid(), request.grace_seconds.map(|grace| grace.max(1))).await;
             Verdict::Allow

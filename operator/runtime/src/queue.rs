@@ -12,6 +12,9 @@ use tokio::time::Instant;
 pub const LANES: usize = 3;
 /// Every so many turns the oldest task goes first, so that no lane starves.
 const FAIR_TURN: u64 = 32;
+/// The last lane waits for a lull of this length in the others, since its work would take processor time from theirs.
+const LULL: Duration = Duration::from_millis(100);
+const LULL_PATIENCE: Duration = Duration::from_secs(20);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LAST_RETRY: Duration = Duration::from_secs(10);
 
@@ -30,6 +33,8 @@ struct State<T> {
     due: HashMap<T, Instant>,
     failures: HashMap<T, u32>,
     turn: u64,
+    /// When a task was last taken from a lane other than the last.
+    busy_at: Option<Instant>,
 }
 
 impl<T: Clone + Hash + Ord> State<T> {
@@ -43,22 +48,33 @@ impl<T: Clone + Hash + Ord> State<T> {
         }
     }
 
-    fn pop(&mut self) -> Option<(T, Duration)> {
-        while self.timers.first().is_some_and(|(due, _)| *due <= Instant::now()) {
+    /// Until when the last lane's first task is to wait.
+    fn held_until(&self) -> Option<Instant> {
+        let (_, since) = self.lanes[LANES - 1].front()?;
+        Some((self.busy_at? + LULL).min(*since + LULL_PATIENCE))
+    }
+
+    fn pop(&mut self, now: Instant) -> Option<(T, Duration)> {
+        while self.timers.first().is_some_and(|(due, _)| *due <= now) {
             let (_, task) = self.timers.pop_first()?;
             self.due.remove(&task);
             self.add(task, 1);
         }
         self.turn += 1;
         loop {
-            let mut fronts = self.lanes.iter().enumerate().filter_map(|(lane, tasks)| Some((lane, tasks.front()?.1)));
+            let open = LANES - usize::from(self.held_until() > Some(now));
+            let mut fronts =
+                self.lanes[..open].iter().enumerate().filter_map(|(lane, tasks)| Some((lane, tasks.front()?.1)));
             let fair = self.turn.is_multiple_of(FAIR_TURN);
             let (lane, _) = if fair { fronts.min_by_key(|(_, since)| *since) } else { fronts.next() }?;
             let (task, since) = self.lanes[lane].pop_front()?;
             if self.waiting.get(&task) == Some(&(lane, since)) {
                 self.waiting.remove(&task);
                 self.running.insert(task.clone(), None);
-                return Some((task, since.elapsed()));
+                if lane < LANES - 1 {
+                    self.busy_at = Some(now);
+                }
+                return Some((task, now - since));
             }
         }
     }
@@ -106,6 +122,7 @@ impl<T> Default for Queue<T> {
             due: HashMap::new(),
             failures: HashMap::new(),
             turn: 0,
+            busy_at: None,
         };
         Self { state: Mutex::new(state), wake: Notify::new() }
     }
@@ -122,13 +139,13 @@ impl<T: Clone + Hash + Ord> Queue<T> {
         loop {
             let due = {
                 let mut state = self.state.lock();
-                if let Some(next) = state.pop() {
+                if let Some(next) = state.pop(Instant::now()) {
                     if !state.waiting.is_empty() {
                         self.wake.notify_one();
                     }
                     return next;
                 }
-                state.timers.first().map(|(due, _)| *due)
+                state.timers.first().map(|(due, _)| *due).into_iter().chain(state.held_until()).min()
             };
             match due {
                 Some(due) => drop(tokio::time::timeout_at(due, self.wake.notified()).await),
@@ -208,7 +225,8 @@ mod tests {
         for (task, lane) in [("event", 2), ("status", 1), ("pod", 2), ("pod", 0), ("pod", 1)] {
             queue.add(task, lane);
         }
-        assert_eq!(std::iter::from_fn(|| take(&queue)).collect::<Vec<_>>(), ["pod", "status", "event"]);
+        assert_eq!(std::iter::from_fn(|| take(&queue)).collect::<Vec<_>>(), ["pod", "status"]);
+        assert_eq!(queue.next().await.0, "event");
     }
 
     #[tokio::test]
@@ -222,17 +240,25 @@ mod tests {
         assert_eq!(take(&queue), Some("a"));
     }
 
-    #[tokio::test]
-    async fn a_busy_lane_does_not_starve_a_later_one() {
+    /// How long a task of this lane waits, while one of the first lane comes every 10 ms.
+    fn wait_behind_busy_lane(lane: usize) -> Duration {
         let queue = Queue::default();
-        queue.add("event", 2);
-        let served = (0..FAIR_TURN).any(|_| {
+        queue.add("later", lane);
+        let began = Instant::now();
+        let is_served = |waited: &Duration| {
             queue.add("pod", 0);
-            let task = take(&queue).unwrap();
+            let (task, _) = queue.state.lock().pop(began + *waited).unwrap();
             queue.done(task, Next::Rest);
-            task == "event"
-        });
-        assert!(served);
+            task == "later"
+        };
+        (0..10_000).map(|turn| Duration::from_millis(10 * turn)).find(is_served).unwrap()
+    }
+
+    #[test]
+    fn a_busy_lane_starves_no_later_one_but_holds_the_last_for_a_while() {
+        let turns = Duration::from_millis(10 * FAIR_TURN);
+        assert!(wait_behind_busy_lane(1) < turns);
+        assert!((LULL_PATIENCE..=LULL_PATIENCE + turns).contains(&wait_behind_busy_lane(2)));
     }
 
     #[tokio::test]

@@ -58,8 +58,10 @@ async fn the_usual_roles_cover_tenants_up_to_the_number_that_the_class_allows() 
     create_as(&home, "admin", "older", &json!({"className": "missing"})).await?;
     let first = create_as(&home, "edit", "first", &spec).await?;
     host.until_reason(&first, "ControlPlaneReady", "Unschedulable").await?;
-    let status = ["--as=admin", "patch", "virtualcluster", "first", "--subresource=status", "--type=merge", "-p={}"];
-    assert!(home.kubectl(&status).await.unwrap_err().to_string().contains("forbidden"));
+    // `kubectl patch` would read the status first, and be refused for that.
+    let (status, whole) = (first.clone().part("status").path(), host.get(&first).await?.to_string());
+    let refused = host.kubectl_with_input(&["--as=admin", "replace", "--raw", &status, "--filename=-"], &whole).await;
+    assert!(refused.unwrap_err().to_string().contains("cannot update resource"));
 
     // A stalled tenant keeps running, so neither leaving the class nor being older makes room.
     edit_as_admin(&home, "first", &json!({"className": "missing"})).await?;

@@ -587,6 +587,14 @@ spec:
                     format: uint32
                     minimum: 20
                     type: integer
+                  podBurst:
+                    description: |-
+                      How many pods a tenant may queue at the host's scheduler at once, where other tenants' pods wait behind them.
+                      It earns them back over ten minutes. Past them its pods go to the host as fast as the scheduler judges them.
+                      Default: 1000.
+                    format: uint32
+                    minimum: 0
+                    type: integer
                   requestsPerSecond:
                     description: |-
                       How many requests a second a syncer makes of the host, on average over 20 seconds. A write counts once more
@@ -665,6 +673,18 @@ spec:
                       pattern: ^(\*\.)?([-a-z0-9.]|\{name\}|\{namespace\})+$
                       type: string
                     type: array
+                  hostRanges:
+                    description: |-
+                      The public address ranges of the host's pods, nodes and Services, as with global IPv6. They are closed to
+                      tenants like private ones. Default: none.
+                    items:
+                      maxLength: 43
+                      type: string
+                    maxItems: 64
+                    type: array
+                    x-kubernetes-validations:
+                    - message: each entry is an address range, such as 192.0.2.0/24
+                      rule: self.all(range, isCIDR(range))
                   privateRanges:
                     description: |-
                       Private address ranges that tenants' pods may exchange traffic with, besides all public addresses. Leave out
@@ -1697,10 +1717,13 @@ spec:
                   optimizeFor:
                     description: |-
                       `Memory` has the programs collect garbage four times as often as upstream's do, and keeps the controller manager
-                      to one core. `Speed` leaves them as upstream has them, for a busy tenant. Default: `Memory`.
+                      to one core. `Speed` leaves them as upstream has them, for a busy tenant. `Density` is for one that is
+                      mostly idle: less memory and processor time still, with one core a program and no watch cache.
+                      Default: `Memory`.
                     enum:
                     - Memory
                     - Speed
+                    - Density
                     - null
                     type: string
                   priorityClassName:

@@ -136,6 +136,14 @@ pub struct NetworkGrants {
         "message": "each entry is an address range, such as 192.0.2.0/24",
     }]))]
     pub private_ranges: Vec<String>,
+    /// The public address ranges of the host's pods, nodes and Services, as with global IPv6. They are closed to
+    /// tenants like private ones. Default: none.
+    #[schemars(length(max = 64), inner(length(max = 43)))]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "self.all(range, isCIDR(range))",
+        "message": "each entry is an address range, such as 192.0.2.0/24",
+    }]))]
+    pub host_ranges: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

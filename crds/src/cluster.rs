@@ -90,7 +90,9 @@ pub struct ControlPlane {
     /// Requests and limits for each program. An entry replaces that program's defaults.
     pub resources: ControlPlaneResources,
     /// `Memory` has the programs collect garbage four times as often as upstream's do, and keeps the controller manager
-    /// to one core. `Speed` leaves them as upstream has them, for a busy tenant. Default: `Memory`.
+    /// to one core. `Speed` leaves them as upstream has them, for a busy tenant. `Density` is for one that is
+    /// mostly idle: less memory and processor time still, with one core a program and no watch cache.
+    /// Default: `Memory`.
     pub optimize_for: Option<Tuning>,
     /// The host's PriorityClass for the control plane's pod.
     #[schemars(pattern(NAME_PATTERN))]
@@ -135,6 +137,7 @@ pub struct Storage {
 pub enum Tuning {
     Memory,
     Speed,
+    Density,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

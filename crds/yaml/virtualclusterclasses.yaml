@@ -324,6 +324,14 @@ spec:
                     format: uint32
                     minimum: 20.0
                     type: integer
+                  podBurst:
+                    description: |-
+                      How many pods a tenant may queue at the host's scheduler at once, where other tenants' pods wait behind them.
+                      It earns them back over ten minutes. Past them its pods go to the host as fast as the scheduler judges them.
+                      Default: 1000.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
                   requestsPerSecond:
                     description: |-
                       How many requests a second a syncer makes of the host, on average over 20 seconds. A write counts once more
@@ -399,6 +407,18 @@ spec:
                       pattern: ^(\*\.)?([-a-z0-9.]|\{name\}|\{namespace\})+$
                       type: string
                     type: array
+                  hostRanges:
+                    description: |-
+                      The public address ranges of the host's pods, nodes and Services, as with global IPv6. They are closed to
+                      tenants like private ones. Default: none.
+                    items:
+                      maxLength: 43
+                      type: string
+                    maxItems: 64
+                    type: array
+                    x-kubernetes-validations:
+                    - message: each entry is an address range, such as 192.0.2.0/24
+                      rule: self.all(range, isCIDR(range))
                   privateRanges:
                     description: |-
                       Private address ranges that tenants' pods may exchange traffic with, besides all public addresses. Leave out

@@ -411,10 +411,13 @@ spec:
                   optimizeFor:
                     description: |-
                       `Memory` has the programs collect garbage four times as often as upstream's do, and keeps the controller manager
-                      to one core. `Speed` leaves them as upstream has them, for a busy tenant. Default: `Memory`.
+                      to one core. `Speed` leaves them as upstream has them, for a busy tenant. `Density` is for one that is
+                      mostly idle: less memory and processor time still, with one core a program and no watch cache.
+                      Default: `Memory`.
                     enum:
                     - Memory
                     - Speed
+                    - Density
                     - null
                     type: string
                   priorityClassName:

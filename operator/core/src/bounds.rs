@@ -1,7 +1,9 @@
 //! What a class imposes on a tenant's objects, as its syncer applies it.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use sublet_crds::ImageRewrite;
 
 use crate::json::Json;
@@ -52,6 +54,14 @@ pub struct Load {
     /// Of the object's kind.
     pub objects: usize,
     pub total: usize,
+}
+
+/// What a tenant stores of one synced kind.
+#[derive(Clone, Copy)]
+pub struct Stock {
+    pub resource: Resource,
+    pub objects: usize,
+    pub bytes: usize,
 }
 
 /// What a tenant is told, where `offered` is all that it may have.
@@ -130,14 +140,26 @@ impl Limits {
         };
         Err(format!("{excess}, which is the VirtualClusterClass's limits.{field}"))
     }
+
+    /// The resources of which the tenant's own API is to take no more, and why: it holds twice what the host takes.
+    pub fn overfull(self, stocks: &[Stock]) -> Option<Value> {
+        let too_large = stocks.iter().map(|stock| stock.bytes).sum::<usize>() / 2 >= self.total_size;
+        let full: Vec<_> = stocks.iter().filter(|stock| too_large || stock.objects / 2 >= self.objects).collect();
+        let field = if too_large { "totalSize" } else { "objects" };
+        (!full.is_empty()).then(|| {
+            json!({
+                "groups": full.iter().map(|stock| stock.resource.group()).collect::<BTreeSet<_>>(),
+                "resources": full.iter().map(|stock| stock.resource.plural).collect::<BTreeSet<_>>(),
+                "message": format!("this cluster stores twice the VirtualClusterClass's limits.{field}; delete some first"),
+            })
+        })
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
-    use crate::resource::POD;
+    use crate::resource::{POD, SERVICE};
 
     #[test]
     fn a_service_gets_only_an_offered_type_and_keeps_the_one_it_has() {
@@ -151,6 +173,19 @@ mod tests {
         let mut service = json!({"spec": {"type": "NodePort", "externalTrafficPolicy": "Local", "ports": ports}});
         confine(&mut service);
         assert_eq!(service, json!({"spec": {"type": "ClusterIP", "ports": [{"port": 1}]}}));
+    }
+
+    #[test]
+    fn a_tenant_is_overfull_at_twice_a_limit() {
+        let limits = Limits { objects: 10, total_size: 100, ..Limits::default() };
+        let refused = |pods, bytes| {
+            let stocks =
+                [Stock { resource: POD, objects: pods, bytes }, Stock { resource: SERVICE, objects: 1, bytes: 1 }];
+            limits.overfull(&stocks).unwrap_or_default()["resources"].clone()
+        };
+        assert_eq!(refused(19, 198), Value::Null);
+        assert_eq!(refused(20, 198), json!(["pods"]));
+        assert_eq!(refused(1, 199), json!(["pods", "services"]));
     }
 
     #[test]

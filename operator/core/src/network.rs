@@ -46,6 +46,8 @@ pub struct Isolation {
     pub control_plane_namespace: String,
     pub trusted_namespaces: Vec<String>,
     pub private_ranges: Vec<IpNet>,
+    /// Public by their numbers, but not to be taken for the internet.
+    pub host_ranges: Vec<IpNet>,
 }
 
 /// A range of addresses, with holes.
@@ -96,7 +98,9 @@ pub fn component(id: &TenantId, component: &str) -> Value {
 
 impl Isolation {
     fn blocks(&self) -> Vec<Block> {
-        let public = ["0.0.0.0/0", "::/0"].map(|all| Block::of(&json!({"cidr": all, "except": NOT_PUBLIC})));
+        let hosts = self.host_ranges.iter().map(IpNet::to_string);
+        let holes: Vec<_> = NOT_PUBLIC.map(str::to_owned).into_iter().chain(hosts).collect();
+        let public = ["0.0.0.0/0", "::/0"].map(|all| Block::of(&json!({"cidr": all, "except": holes})));
         let private = self.private_ranges.iter().map(|range| Block { range: range.trunc(), except: Vec::new() });
         // A block within itself keeps only the holes of its own family.
         public.into_iter().flatten().filter_map(|block| block.within(&block)).chain(private).collect()

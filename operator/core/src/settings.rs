@@ -25,6 +25,8 @@ pub struct Settings {
     pub namespace_uid: String,
     /// The address of the Service before the tenant's API.
     pub api_address: String,
+    /// Vouches for that API, as PEM.
+    pub api_authority: String,
     /// The name under which the tenant's API server reaches the syncer.
     pub syncer_name: String,
     /// Vouches for the syncer, as PEM.

@@ -1,29 +1,27 @@
 //! Makes the host have what is wanted, and nothing else of the tenant's. It adopts no object that it did not make.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::Value;
 use sublet_core::json::Json;
 use sublet_core::names::hash;
 use sublet_core::patch;
 use sublet_core::report::Problem;
-use sublet_core::resource::{Address, CLAIM, DAEMON_SET, Key, POD};
+use sublet_core::resource::{Address, CLAIM, DAEMON_SET, Key, NODE, POD, STATEFUL_SET};
 use sublet_runtime::api::{self, Error};
 
-use crate::objects::Wanted;
+use crate::objects::{TEMPLATE, Wanted};
 use crate::operator::{Operator, cluster_of};
 
-/// How many tenants at once have pods replaced for a change of their class or of Sublet.
-const ROLLING_AT_ONCE: usize = 3;
-/// A tenant that does not come back from such a change holds up the others for this long.
-const ROLLING_PATIENCE: Duration = Duration::from_mins(2);
+/// How many tenants at once have pods replaced for a change of their class or of Sublet. As many can always start.
+const AT_ONCE: usize = 3;
 
 pub enum Failure {
     /// It needs a person.
     Stalled(Problem),
     /// The host said no, and may say yes later.
     Refused(Problem),
-    /// A change awaits its turn among the tenants.
+    /// A start or a change awaits its turn among the tenants.
     Queued,
     Api(Error),
 }
@@ -46,6 +44,9 @@ impl Applier<'_> {
         let Wanted { address, object, .. } = wanted;
         let result = match self.operator.get(address) {
             Some(current) => self.update(wanted, &current).await,
+            None if address.resource == STATEFUL_SET && object.int("spec.replicas") > Some(0) && !self.may_start() => {
+                Err(Failure::Queued)
+            }
             None => match self.operator.api.create(address, &patch::recorded(object.clone())).await {
                 Ok(created) => self.update(wanted, &self.operator.remember(address.resource, created)).await,
                 // It is ours and has lost its labels, or it is someone else's.
@@ -87,9 +88,9 @@ impl Applier<'_> {
         if operator.note(self.cluster, |notes| notes.futile.get(&address.path()) == Some(&attempt)) {
             return Ok(());
         } else if patch.has("spec.template")
-            && patch.has("metadata.annotations")
+            && patch.annotation(TEMPLATE).is_some()
             && self.undisturbed
-            && !self.take_turn()
+            && !operator.rollouts.take(self.cluster, AT_ONCE, Instant::now())
         {
             return Err(Failure::Queued);
         }
@@ -100,14 +101,12 @@ impl Applier<'_> {
         Ok(())
     }
 
-    fn take_turn(&self) -> bool {
-        let (mut notes, now) = (self.operator.notes.lock(), Instant::now());
-        let free =
-            may_roll(self.cluster, notes.iter().filter_map(|(key, notes)| Some((key, notes.rolling_since?))), now);
-        if free {
-            notes.entry(self.cluster.clone()).or_default().rolling_since = Some(now);
-        }
-        free
+    /// A start takes seconds of a core. Many on one node starve each other, until their programs give up and restart.
+    fn may_start(&self) -> bool {
+        let (starts, usual) = (&self.operator.starts, self.operator.count(NODE).max(AT_ONCE));
+        // So one namespace's many tenants cannot keep another's waiting.
+        let at_once = if starts.is_taken_in(&self.cluster.namespace) { usual } else { usual * 2 };
+        starts.take(self.cluster, at_once, Instant::now())
     }
 
     /// Deletes what an earlier spec wanted. A claim holds data, so it is never pruned.
@@ -123,39 +122,5 @@ impl Applier<'_> {
             }
         }
         Ok(())
-    }
-}
-
-/// Whether a tenant's pods may be replaced now, given since when each unsettled tenant has had its turn.
-fn may_roll<'a>(cluster: &Key, turns: impl Iterator<Item = (&'a Key, Instant)>, now: Instant) -> bool {
-    let others = turns.filter(|(key, since)| *key != cluster && now.duration_since(*since) < ROLLING_PATIENCE);
-    others.count() < ROLLING_AT_ONCE
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn has_turn(name: &str, rolling: &[&str], after: Duration) -> bool {
-        let since = Instant::now();
-        let keys: Vec<_> = rolling.iter().map(|other| Key::new("team", other)).collect();
-        may_roll(&Key::new("team", name), keys.iter().map(|key| (key, since)), since + after)
-    }
-
-    #[test]
-    fn a_change_reaches_three_tenants_at_a_time() {
-        assert!(has_turn("d", &[], Duration::ZERO) && has_turn("d", &["a", "b"], Duration::ZERO));
-        assert!(!has_turn("d", &["a", "b", "c"], Duration::ZERO));
-    }
-
-    #[test]
-    fn a_tenant_does_not_wait_for_its_own_turn_to_end() {
-        assert!(has_turn("c", &["a", "b", "c"], Duration::ZERO));
-    }
-
-    #[test]
-    fn tenants_that_do_not_come_back_hold_up_the_rest_only_for_a_while() {
-        assert!(!has_turn("d", &["a", "b", "c"], ROLLING_PATIENCE / 2));
-        assert!(has_turn("d", &["a", "b", "c"], ROLLING_PATIENCE));
     }
 }

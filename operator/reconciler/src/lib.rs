@@ -15,6 +15,7 @@ mod plane;
 mod reconcile;
 mod status;
 mod tenant;
+mod turns;
 mod webhook;
 
 use std::sync::{Arc, LazyLock};

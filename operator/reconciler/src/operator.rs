@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -20,6 +19,7 @@ use crate::Install;
 use crate::concerns::sleep;
 use crate::concerns::{host_names, workload_bounds};
 use crate::install::Identity;
+use crate::turns::Turns;
 use crate::webhook::Vigil;
 
 /// Selects the operator's objects, and none of the syncers' copies.
@@ -55,8 +55,6 @@ pub struct Notes {
     pub holds: Vec<DrainHold>,
     /// By the path of an object: its version and the patch that changed nothing in it.
     pub futile: HashMap<String, String>,
-    /// Since when its pods are being replaced for a change that it did not ask for.
-    pub rolling_since: Option<Instant>,
     pub vigil: Vigil,
     pub door: Option<Arc<sleep::Door>>,
     pub external_store: Arc<Mutex<crate::concerns::external_store::Ledger>>,
@@ -71,6 +69,10 @@ pub struct Operator {
     pub identity: Identity,
     pub queue: Arc<Queue<Chore>>,
     pub notes: Mutex<HashMap<Key, Notes>>,
+    /// To have pods replaced for a change that the tenant did not ask for.
+    pub rollouts: Turns,
+    /// To start a new control plane.
+    pub starts: Turns,
     /// The host nodes that carry a tenant's overlay.
     pub written_back: Arc<Mutex<HashMap<String, TenantId>>>,
     pub host_names: Arc<Mutex<sublet_core::host_names::Registry>>,
@@ -123,7 +125,7 @@ impl Operator {
                 Some(record) => written.lock().insert(node.name().to_owned(), record.tenant),
                 None => written.lock().remove(node.name()),
             };
-            node_queue.add(Chore::Node(node.name().to_owned()), 2);
+            node_queue.add(Chore::Node(node.name().to_owned()), 1);
         });
         let all = |resource, keep, listener| Cache::new(resource, "", "", keep, listener);
         let mut caches = vec![
@@ -150,10 +152,23 @@ impl Operator {
             Cache::new(kinds::LIMIT_RANGE, "", OURS, Keep::Whole, owned(kinds::LIMIT_RANGE)),
             Cache::new(kinds::ENDPOINT_SLICE, "", sleep::SLICES, Keep::Whole, owned(kinds::ENDPOINT_SLICE)),
         ];
-        caches.extend(OWNED.iter().map(|&resource| Cache::new(resource, "", OURS, Keep::Whole, owned(resource))));
+        let ours = |&resource| Cache::new(resource, "", OURS, Keep::Whole, owned(resource)).compressed();
+        caches.extend(OWNED.iter().map(ours));
         let host_names = Arc::default();
         caches.extend(host_names::caches(&host_names));
-        Self { api, install, identity, queue, notes: Mutex::default(), written_back, host_names, index, caches }
+        Self {
+            api,
+            install,
+            identity,
+            queue,
+            notes: Mutex::default(),
+            rollouts: Turns::default(),
+            starts: Turns::default(),
+            written_back,
+            host_names,
+            index,
+            caches,
+        }
     }
 
     pub async fn watch(&self) {
@@ -178,6 +193,10 @@ impl Operator {
 
     pub fn keys(&self, resource: Resource) -> Vec<Key> {
         self.cache(resource).map(Cache::keys).unwrap_or_default()
+    }
+
+    pub fn count(&self, resource: Resource) -> usize {
+        self.cache(resource).map_or(0, Cache::count)
     }
 
     /// Takes in the reply to a write, and returns it.

@@ -11,6 +11,7 @@ use sublet_core::resource::{
     Address, CLASS, DEPLOYMENT, Key, NAMESPACE, PRIORITY_CLASS, SERVICE, SERVICE_CIDR, STATEFUL_SET, VIRTUAL_CLUSTER,
 };
 use sublet_core::settings::PriorityClass;
+use sublet_core::sleep::ASLEEP;
 use sublet_runtime::api::Result;
 use sublet_runtime::queue::Next;
 
@@ -24,15 +25,20 @@ use crate::{causes, deletion};
 
 /// Leases, certificates and the host's classes are looked at this often. A quiet pass makes no request.
 const PERIOD: Duration = Duration::from_secs(10);
+/// A sleeper is looked at less often when there are many tenants: after this much for each, up to a limit.
+const PERIOD_A_TENANT: Duration = Duration::from_millis(60);
+const LONGEST_PERIOD: Duration = Duration::from_mins(1);
 const UNSETTLED_PERIOD: Duration = Duration::from_secs(2);
 
 pub async fn cluster(operator: &Operator, key: &Key) -> Result<Next> {
     let address = VIRTUAL_CLUSTER.keyed(key);
     let Some(mut cluster) = operator.get(&address) else {
         operator.notes.lock().remove(key);
+        operator.rollouts.give_back(key);
         return deletion::sweep(operator, key).await;
     };
     if cluster.is_terminating() {
+        operator.starts.give_back(key);
         return deletion::run(operator, &cluster).await;
     } else if !deletion::is_guarded(&cluster) {
         let mut patch = guarded(&cluster, cluster.pick(&["metadata.finalizers"]));
@@ -59,9 +65,20 @@ pub async fn cluster(operator: &Operator, key: &Key) -> Result<Next> {
     };
     let settled = status::report(operator, &cluster, &outcome, &health, findings).await?;
     if settled {
-        operator.note(key, |notes| notes.rolling_since = None);
+        operator.rollouts.give_back(key);
     }
-    Ok(Next::After(if settled { PERIOD } else { UNSETTLED_PERIOD }))
+    // On a busy node the controller manager gives up waiting for its API server, and is started again.
+    let is_stuck = |problem: Problem| !["Starting", "Crashing"].contains(&problem.reason.as_str());
+    if settled || health.control_plane.is_some_and(is_stuck) || !matches!(outcome, Outcome::Applied) {
+        operator.starts.give_back(key);
+    }
+    let period = if cluster.holds(ASLEEP) { sleepers_period(operator) } else { PERIOD };
+    Ok(Next::After(if settled { period } else { UNSETTLED_PERIOD }))
+}
+
+fn sleepers_period(operator: &Operator) -> Duration {
+    let tenants = u32::try_from(operator.count(VIRTUAL_CLUSTER)).unwrap_or(u32::MAX);
+    PERIOD_A_TENANT.saturating_mul(tenants).clamp(PERIOD, LONGEST_PERIOD)
 }
 
 /// The StatefulSet says it too, because a backup of the host may be restored without status.

@@ -18,7 +18,7 @@ use crate::operator::Operator;
 /// What came of applying the spec.
 pub enum Outcome {
     Applied,
-    /// A change of the class or of Sublet awaits its turn.
+    /// The start, or a change of the class or of Sublet, awaits its turn.
     Queued,
     Paused,
     Refused(Problem),

@@ -8,6 +8,8 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use kube::core::{DynamicResourceScope, ObjectMeta};
 use kube_runtime::watcher::{self, Event};
+use miniz_oxide::deflate::compress_to_vec;
+use miniz_oxide::inflate::decompress_to_vec;
 use parking_lot::RwLock;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -41,6 +43,7 @@ pub struct Cache {
     namespace: String,
     labels: String,
     keep: Keep,
+    compressed: bool,
     patience_seconds: u32,
     listener: Listener,
     state: RwLock<State>,
@@ -59,11 +62,13 @@ struct Entry {
     version: u64,
     /// Without `resourceVersion`, so that equal text means an unchanged object.
     json: Box<[u8]>,
+    compressed: bool,
 }
 
 impl Entry {
     fn parse(&self) -> Value {
-        let mut object: Value = serde_json::from_slice(&self.json).unwrap_or_default();
+        let inflated = self.compressed.then(|| decompress_to_vec(&self.json).unwrap_or_default());
+        let mut object: Value = serde_json::from_slice(inflated.as_deref().unwrap_or(&self.json)).unwrap_or_default();
         object.set("metadata.resourceVersion", self.version.to_string());
         object
     }
@@ -82,11 +87,18 @@ impl Cache {
             namespace,
             labels,
             keep,
+            compressed: false,
             patience_seconds: PATIENCE_SECONDS,
             listener,
             state: RwLock::default(),
             synced: watch::Sender::new(false),
         }
+    }
+
+    /// Holds objects in less than half the memory, for one that is seldom read or changed.
+    #[must_use]
+    pub fn compressed(self) -> Self {
+        Self { compressed: true, ..self }
     }
 
     pub fn resource(&self) -> Resource {
@@ -105,7 +117,7 @@ impl Cache {
         self.state.read().entries.len()
     }
 
-    /// The size of all that is held, as JSON.
+    /// The size of all that is held: as JSON, unless it is compressed.
     pub fn bytes(&self) -> usize {
         self.state.read().entries.values().map(|entry| entry.json.len()).sum()
     }
@@ -148,7 +160,8 @@ impl Cache {
             Keep::Trimmed(trim) => trim(&mut object),
             Keep::Whole => {}
         }
-        let json: Box<[u8]> = serde_json::to_vec(&object).unwrap_or_default().as_slice().into();
+        let (json, compressed) = (serde_json::to_vec(&object).unwrap_or_default(), self.compressed);
+        let json: Box<[u8]> = if compressed { compress_to_vec(&json, 2) } else { json }.as_slice().into();
         let mut state = self.state.write();
         let held = state.entries.get(&key);
         let changed = held.is_none_or(|held| held.json != json);
@@ -162,7 +175,7 @@ impl Cache {
             state.watched = state.watched.max(version);
         }
         if !outdated {
-            state.entries.insert(key, Entry { version, json });
+            state.entries.insert(key, Entry { version, json, compressed });
             drop(state);
             if changed {
                 (self.listener)(Notice::Changed(&object));
@@ -360,6 +373,20 @@ mod tests {
         cache.store(pod("b", 2, ""), Source::List);
         cache.finish_list(&HashSet::from([Key::new("ns", "b")]));
         assert_eq!(*notices.lock(), ["changed a", "changed b", "removed a"]);
+    }
+
+    #[test]
+    fn a_compressed_cache_is_smaller_and_reads_the_same() {
+        let (plain, (small, notices)) = (cache().0, cache());
+        let small = small.compressed();
+        for version in [1, 2] {
+            for cache in [&plain, &small] {
+                cache.store(pod("a", version, &"Running".repeat(100)), Source::Watch);
+            }
+        }
+        assert_eq!(small.list(""), plain.list(""));
+        assert!(small.bytes() < plain.bytes() / 2);
+        assert_eq!(*notices.lock(), ["changed a"]);
     }
 
     #[test]

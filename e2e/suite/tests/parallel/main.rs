@@ -16,6 +16,7 @@ mod differential;
 mod endpoints;
 mod evictions;
 mod external_etcd;
+mod floods;
 mod gateway;
 mod gitops;
 mod honesty;

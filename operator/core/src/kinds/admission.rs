@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use super::{claim, pod, service};
 use crate::names::{self, SYNCER_USER};
 use crate::resource::{
-    ADMISSION_POLICY, ADMISSION_POLICY_BINDING, CLAIM, Key, MUTATING_WEBHOOKS, NODE, POD, Resource, SERVICE, VOLUME,
+    ADMISSION_POLICY, ADMISSION_POLICY_BINDING, CLAIM, Key, MUTATING_WEBHOOKS, NODE, POD, SERVICE, VOLUME,
 };
 use crate::settings::SYNCER_PORT;
-use crate::sync::{Context, Kind, fields, mirror};
+use crate::sync::{Context, Kind, Side, Topic, fields, mirror};
 
 pub const SERVICE_WEBHOOK_PATH: &str = "/admit/services";
 
@@ -35,11 +35,17 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
     let from_users = not_from(&[SYNCER_USER]);
     let mut pods = fields::validations(pod::fields::TABLE);
     pods.push(check(pod::fields::FULL_HOSTNAME));
-    policy(cx, POD, &rule(&["pods"], &["CREATE"]), &from_users, pods);
-    policy(cx, SERVICE, &rule(&["services"], &["CREATE", "UPDATE"]), &from_users, fields::validations(service::TABLE));
+    policy(cx, POD.plural, &rule(&["pods"], &["CREATE"]), &from_users, pods);
+    policy(
+        cx,
+        SERVICE.plural,
+        &rule(&["services"], &["CREATE", "UPDATE"]),
+        &from_users,
+        fields::validations(service::TABLE),
+    );
     let mut claims = fields::validations(claim::TABLE);
     claims.push(check(claim::FOREIGN_SOURCE));
-    policy(cx, CLAIM, &rule(&[CLAIM.plural], &["CREATE"]), &from_users, claims);
+    policy(cx, CLAIM.plural, &rule(&[CLAIM.plural], &["CREATE"]), &from_users, claims);
     let made =
         ("oldObject != null", "a PersistentVolume cannot be made in a tenant: the host provisions one for each claim");
     // Else a volume would seem to be retained, and the host would delete it with its claim all the same.
@@ -47,7 +53,15 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
         "oldObject == null || object.spec.persistentVolumeReclaimPolicy == oldObject.spec.persistentVolumeReclaimPolicy",
         "spec.persistentVolumeReclaimPolicy cannot be changed in a tenant: the host's StorageClass decides it",
     );
-    policy(cx, VOLUME, &rule(&[VOLUME.plural], &["CREATE", "UPDATE"]), &from_users, vec![check(made), check(retained)]);
+    policy(
+        cx,
+        VOLUME.plural,
+        &rule(&[VOLUME.plural], &["CREATE", "UPDATE"]),
+        &from_users,
+        vec![check(made), check(retained)],
+    );
+
+    refuse_while_overfull(cx, &from_users);
 
     if cx.settings.nodes.own_nodes {
         // Else an outage of the syncer would pass for one of every node, and pods would be evicted.
@@ -57,12 +71,27 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
         });
         let own = format!("!(has(oldObject.metadata.labels) && '{}' in oldObject.metadata.labels)", names::MIRROR);
         let validations = vec![check((&own, "the host watches over this node"))];
-        policy(cx, NODE, &rule(&["nodes", "nodes/status"], &["UPDATE"]), &controller, validations);
+        policy(cx, NODE.plural, &rule(&["nodes", "nodes/status"], &["UPDATE"]), &controller, validations);
     }
 }
 
-fn policy(cx: &mut Context<'_>, resource: Resource, rule: &Value, condition: &Value, validations: Vec<Value>) {
-    let name = format!("sublet-{}", resource.plural);
+/// The syncer holds a tenant's objects in memory even if the host does not take them.
+fn refuse_while_overfull(cx: &mut Context<'_>, from_users: &Value) {
+    if let Some(overfull) = cx.view().facts(&Topic::Overfull).first() {
+        let (groups, resources) = (&overfull["groups"], &overfull["resources"]);
+        let rule = json!({"apiGroups": groups, "apiVersions": ["*"], "resources": resources, "operations": ["CREATE"]});
+        let refusal = json!({"expression": "false", "message": overfull["message"], "reason": "Forbidden"});
+        return policy(cx, "limits", &rule, from_users, vec![refusal]);
+    }
+    for resource in [ADMISSION_POLICY_BINDING, ADMISSION_POLICY] {
+        if let Some(found) = cx.get(Side::Tenant, &resource.at("", "sublet-limits")) {
+            cx.delete(Side::Tenant, resource, &found, None);
+        }
+    }
+}
+
+fn policy(cx: &mut Context<'_>, subject: &str, rule: &Value, condition: &Value, validations: Vec<Value>) {
+    let name = format!("sublet-{subject}");
     let spec = json!({
         "matchConstraints": {"resourceRules": [rule]},
         "matchConditions": [condition],

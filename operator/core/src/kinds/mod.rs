@@ -11,6 +11,7 @@ pub mod dns;
 mod dns_replicas;
 pub mod endpoints;
 mod event;
+mod first_namespace;
 mod gateway;
 mod host_classes;
 mod ingress;
@@ -36,6 +37,7 @@ use crate::sync::Kind;
 
 pub fn all(settings: &Settings) -> Vec<Kind> {
     let mut kinds = vec![
+        first_namespace::kind(),
         node::kind(),
         service::kind(),
         api_service::kind(),

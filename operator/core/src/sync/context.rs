@@ -45,6 +45,8 @@ pub enum Topic {
     Shared(String),
     /// Why a custom resource or an import is not shared.
     Sharing,
+    /// What the tenant stores far more of than it may have on the host, as [`crate::bounds::Limits::overfull`] says.
+    Overfull,
     KeptClaims,
     DnsPods,
 }

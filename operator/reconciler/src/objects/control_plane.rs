@@ -159,6 +159,7 @@ fn containers(tenant: &Tenant<'_>, host: &Host<'_>) -> Vec<Value> {
     let programs = [etcd, api_server, manager].into_iter().chain(tenant.spec.nodes.own_nodes.then_some(scheduler));
     match tenant.spec.control_plane.optimize_for {
         Some(Tuning::Speed) => programs.collect(),
+        Some(Tuning::Density) => programs.map(|program| condense(program, tenant)).collect(),
         Some(Tuning::Memory) | None => programs.map(economize).collect(),
     }
 }
@@ -169,6 +170,29 @@ fn economize(mut container: Value) -> Value {
     if container["name"] == "kube-controller-manager" {
         // Its hundreds of timers would each wake a second core.
         container.push("env", json!({"name": "GOMAXPROCS", "value": "1"}));
+    }
+    container
+}
+
+/// An idle program's processor time goes to its timers, and its memory is its live heap and a share on top.
+fn condense(mut container: Value, tenant: &Tenant<'_>) -> Value {
+    let is_api = container["name"] == "kube-apiserver";
+    let garbage = if is_api { "15" } else { "10" };
+    for (name, value) in [("GOGC", garbage), ("GOMAXPROCS", "1"), ("GODEBUG", "memprofilerate=0,adaptivestackstart=0")]
+    {
+        container.push("env", json!({"name": name, "value": value}));
+    }
+    if is_api {
+        // The cache has several timers for each resource.
+        container.push("command", "--watch-cache=false".into());
+        container.set("readinessProbe.periodSeconds", 10);
+    } else if container["name"] == "kube-controller-manager" {
+        // It holds the API's whole schema, only to warn of type errors in admission policies. The flag's lists add up.
+        container.push("command", "--controllers=-validatingadmissionpolicy-status-controller".into());
+    } else if container["name"] == "etcd" && tenant.spec.control_plane.replicas <= Some(1) {
+        for flag in ["--heartbeat-interval=400", "--election-timeout=2000", "--backend-batch-interval=1s"] {
+            container.push("command", flag.into());
+        }
     }
     container
 }

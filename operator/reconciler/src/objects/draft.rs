@@ -11,6 +11,8 @@ use crate::tenant::Tenant;
 
 /// Annotation on a pod template: a hash of the files that its pods read once, at their start.
 pub const INPUTS: &str = "sublet.dev/inputs";
+/// Annotation on a workload: a hash of its pod template, which tells a wanted change from the repair of an edit.
+pub const TEMPLATE: &str = "sublet.dev/template";
 const SETTINGS: &str = "SUBLET_SETTINGS";
 
 pub struct Draft {
@@ -78,6 +80,9 @@ impl Draft {
         self.edit(&self.syncer.clone(), "spec.template.spec.containers[]", |syncer| {
             syncer.push("env", settings.clone());
         });
+        for Wanted { object, .. } in self.objects.iter_mut().filter(|wanted| wanted.object.has("spec.template")) {
+            object.set_annotation(TEMPLATE, hash(&[&object.at("spec.template").to_string()]));
+        }
         self.objects
     }
 }

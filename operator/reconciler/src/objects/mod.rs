@@ -9,7 +9,7 @@ pub mod syncer;
 #[cfg(test)]
 mod tests;
 
-pub use draft::{Draft, INPUTS, given_settings, literal};
+pub use draft::{Draft, INPUTS, TEMPLATE, given_settings, literal};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::{Json, merge};

@@ -30,6 +30,7 @@ pub fn isolation(tenant: &Tenant<'_>) -> Option<Isolation> {
     (!network.unisolated).then(|| Isolation {
         control_plane_namespace: tenant.key.namespace.clone(),
         trusted_namespaces: network.trusted_namespaces.clone(),
+        host_ranges: ranges(&network.host_ranges),
         private_ranges: [ranges(&network.private_ranges), ranges(&network.endpoint_ranges)].concat(),
     })
 }
@@ -41,6 +42,7 @@ pub fn settings(tenant: &Tenant<'_>, host: &Host<'_>, service: &Value, namespace
         id: tenant.id.clone(),
         namespace_uid: namespace.uid().to_owned(),
         api_address: service.text("spec.clusterIP").to_owned(),
+        api_authority: issued.syncer.get("ca.crt").to_owned(),
         syncer_name: tenant.syncer_name(),
         syncer_authority: issued.syncer.get("tls-ca.crt").to_owned(),
         minor: minor(&tenant.version),

@@ -161,6 +161,16 @@ fn the_control_plane_and_the_secrets_are_a_stored_format() {
 }
 
 #[test]
+fn a_class_change_that_alters_only_the_control_planes_files_counts_as_one_of_its_template() {
+    let mut scene = Scene::new();
+    let set = |scene: &Scene| scene.pass().into_iter().find(|object| object["kind"] == STATEFUL_SET.kind).unwrap();
+    let before = set(&scene);
+    scene.class.set("podSecurity", "restricted");
+    let patch = sublet_core::patch::towards(&before, set(&scene)).unwrap();
+    assert!(patch.has("spec.template") && patch.annotation(TEMPLATE).is_some(), "{patch}");
+}
+
+#[test]
 fn a_new_release_of_sublet_replaces_only_the_syncer() {
     let mut scene = Scene::new();
     let before = scene.pass();

@@ -3,16 +3,17 @@
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use sublet_core::bounds::Load;
+use sublet_core::bounds::{Load, Stock};
 use sublet_core::json::merge;
-use sublet_core::resource::{Address, EVENT};
-use sublet_core::sync::{Scope, Side, Verb};
+use sublet_core::resource::{Address, EVENT, Key};
+use sublet_core::sync::{Scope, Side, Topic, Verb};
 
 use super::Engine;
+use super::graph::Task;
 
 /// The host stores a whole object anew at each write, so a write costs one request more for each of these.
 const BYTES_A_REQUEST: usize = 8 << 10;
-const RECOUNT: Duration = Duration::from_secs(1);
+pub const RECOUNT: Duration = Duration::from_secs(1);
 
 /// The size of all that the tenant has on the host: as last counted, with what has been admitted since.
 #[derive(Default)]
@@ -26,6 +27,18 @@ fn size(object: &Value) -> usize {
 }
 
 impl Engine<'_> {
+    /// Tells the plans whether the tenant stores more than the syncer should hold.
+    pub(super) fn take_stock(&self) {
+        let stocks = self.kinds.iter().filter_map(|kind| {
+            let (_, _, cache) = self.cache(Side::Tenant, kind.subject?)?;
+            Some(Stock { resource: cache.resource(), objects: cache.count(), bytes: cache.bytes() })
+        });
+        let stocks: Vec<_> = stocks.filter(|stock| stock.objects > 0).collect();
+        let fact = self.link.settings.bounds.limits.overfull(&stocks).map(|fact| (Topic::Overfull, fact));
+        // The task is of no kind, and is never queued.
+        self.graph.state(&Task::new(self.kinds.len(), Key::default()), fact.into_iter().collect());
+    }
+
     /// Waits for the write's turn. An error is why the class does not allow it.
     pub(super) async fn admit(&self, address: &Address, verb: &Verb) -> Result<(), String> {
         let bytes = self.weigh(address, verb)?;

@@ -80,10 +80,17 @@ impl<'a> Engine<'a> {
             let patience = |watch: &Watch| if watch.optional { PATIENCE } else { Duration::MAX };
             join_all(self.caches.iter().map(|(watch, cache)| tokio::time::timeout(patience(watch), cache.synced())))
                 .await;
+            self.take_stock();
             self.gather_facts().await;
             self.started.store(true, Ordering::Relaxed);
             self.graph.news.notify_one();
-            join_all((0..WORKERS).map(|_| self.work())).await;
+            let count = async {
+                loop {
+                    tokio::time::sleep(limits::RECOUNT).await;
+                    self.take_stock();
+                }
+            };
+            tokio::select! { _ = join_all((0..WORKERS).map(|_| self.work())) => {}, () = count => {} }
         };
         tokio::join!(watch, work);
     }

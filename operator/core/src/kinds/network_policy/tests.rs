@@ -8,8 +8,14 @@ use crate::network::{Isolation, NAMESPACE_NAME};
 use crate::resource::POD;
 use crate::testing::{World, labels as any_labels, namespace_labels, seeded, selector};
 
-const OUTSIDE: [(&str, bool); 5] =
-    [("8.8.8.8", true), ("8.9.0.1", true), ("10.1.0.1", true), ("10.2.0.1", false), ("169.254.169.254", false)];
+const OUTSIDE: [(&str, bool); 6] = [
+    ("8.8.8.8", true),
+    ("8.10.0.1", false),
+    ("8.9.0.1", true),
+    ("10.1.0.1", true),
+    ("10.2.0.1", false),
+    ("169.254.169.254", false),
+];
 const RANGES: [&str; 5] = ["0.0.0.0/0", "8.0.0.0/8", "10.0.0.0/8", "10.1.0.0/24", "169.254.0.0/16"];
 
 /// A pod with its namespace's labels, or an address.
@@ -79,7 +85,7 @@ proptest! {
     ) {
         let mut world = World::new();
         let id = world.settings.id.clone();
-        let isolation = Isolation { private_ranges: vec!["10.1.0.0/16".parse().unwrap()], ..Isolation::default() };
+        let isolation = Isolation { private_ranges: vec!["10.1.0.0/16".parse().unwrap()], host_ranges: vec!["8.10.0.0/16".parse().unwrap()], ..Isolation::default() };
         let mut on_host = if isolated { isolation.policies(&id) } else { Vec::new() };
         world.settings.isolation = isolated.then_some(isolation);
         for (index, (namespace, spec)) in specs.iter().enumerate() {

@@ -1,5 +1,6 @@
 //! The pods of one measurement. The same code makes them in a tenant and, for the baseline, on the host.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -25,17 +26,44 @@ pub struct Legs {
     pub round_trip: f64,
 }
 
+impl Legs {
+    /// Median times in milliseconds. `send` makes one pod, and returns when it reached each end.
+    pub async fn medians(indices: Range<u32>, send: impl AsyncFn(u32) -> Result<[Instant; 2]>) -> Result<Self> {
+        let (mut arrivals, mut round_trips) = (Vec::new(), Vec::new());
+        for index in indices {
+            let began = Instant::now();
+            let [arrived, returned] = send(index).await?;
+            arrivals.push(arrived.duration_since(began));
+            round_trips.push(returned.duration_since(began));
+        }
+        Ok(Self { arrival: median_milliseconds(&arrivals)?, round_trip: median_milliseconds(&round_trips)? })
+    }
+
+    /// Rates in pods a second, from the first request to the last pod.
+    pub async fn rates(began: Instant, count: u32, arrivals: &Watch, verdicts: &Watch) -> Result<Self> {
+        let rate = |last: Instant| f64::from(count) / last.duration_since(began).as_secs_f64();
+        Ok(Self { arrival: rate(arrivals.all(0..count).await?), round_trip: rate(verdicts.all(0..count).await?) })
+    }
+}
+
 pub struct Batch<'a> {
     pub name: String,
     pub space: &'a Space,
     host: &'a Cluster,
-    arrivals: Watch,
-    verdicts: Watch,
+    pub arrivals: Watch,
+    pub verdicts: Watch,
 }
 
 /// A pod that no node fits, so that no container runtime is timed.
 pub fn oversized() -> Value {
     pod("true", json!({"container": {"resources": {"requests": {"cpu": "1000"}}}}))
+}
+
+/// A pod that stays in its tenant, awaiting a scheduler there.
+pub fn unsynced() -> Value {
+    let mut pod = oversized();
+    pod.set("spec.schedulerName", "absent");
+    pod
 }
 
 /// A pod that runs, and uses all of its grace period.
@@ -82,24 +110,15 @@ impl<'a> Batch<'a> {
         self.arrivals.one(index).await
     }
 
-    /// Median times in milliseconds, for pods that are each created when the last has its verdict.
-    pub async fn one_at_a_time(&self, indices: std::ops::Range<u32>) -> Result<Legs> {
-        let (mut arrivals, mut round_trips) = (Vec::new(), Vec::new());
-        for index in indices {
-            let began = Instant::now();
-            arrivals.push(self.arrival(index).await?.duration_since(began));
-            round_trips.push(self.verdicts.one(index).await?.duration_since(began));
-        }
-        Ok(Legs { arrival: median_milliseconds(&arrivals)?, round_trip: median_milliseconds(&round_trips)? })
+    /// Creates each pod when the last has its verdict.
+    pub async fn one_at_a_time(&self, indices: Range<u32>) -> Result<Legs> {
+        Legs::medians(indices, async |index| Ok([self.arrival(index).await?, self.verdicts.one(index).await?])).await
     }
 
-    /// Rates in pods a second, from the first request to the last pod.
     pub async fn burst(&self, count: u32) -> Result<Legs> {
         let began = Instant::now();
         from_clients(count, |index| self.create(index, oversized())).await?;
-        let rate = |last: Instant| f64::from(count) / last.duration_since(began).as_secs_f64();
-        let arrival = rate(self.arrivals.all(0..count).await?);
-        Ok(Legs { arrival, round_trip: rate(self.verdicts.all(0..count).await?) })
+        Legs::rates(began, count, &self.arrivals, &self.verdicts).await
     }
 
     /// Creates pods that run, and waits until they are Ready.

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::{Json, timestamp};
 use sublet_core::names::HostName;
-use sublet_core::resource::{Key, POD, SECRET};
+use sublet_core::resource::{Address, Key, POD, SECRET};
 use sublet_runtime::api::Filter;
 
 use super::batch::from_clients;
@@ -18,7 +18,7 @@ use super::pods::seconds_to_recover;
 use super::process::syncer_memory;
 use super::stage::{Stage, remove, settle};
 use super::watch::{BATCH, INDEX, Watch};
-use crate::{BUSYBOX, Space, Tenant, fake_node, pod, unique, within};
+use crate::{BUSYBOX, Cluster, Space, Tenant, fake_node, pod, unique, within};
 
 const NODES: u32 = 100;
 const PODS: u32 = 10_000;
@@ -28,6 +28,7 @@ const WAVE: u32 = 500;
 pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     let ((tenant, space), batch) = (stage.new_tenant().await?, unique("bench"));
     let (host, batch) = (&stage.host, batch.as_str());
+    stage.afterwards(clear(host.clone(), tenant.address.clone(), tenant.id.clone()));
     let measured = async {
         from_clients(NODES, |index| async move {
             fake_node::create(host, &name(batch, index), json!({BATCH: batch})).await.map(drop)
@@ -40,12 +41,10 @@ pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
         settle(&tenant).await?;
         anyhow::Ok(vec![memory, catch_up, CROWD_WRITES.alone(tenant.writes().await?)])
     };
-    let samples = tokio::select! {
-        samples = Box::pin(measured) => samples?,
+    tokio::select! {
+        samples = Box::pin(measured) => samples,
         () = heartbeats(host, batch, NODES) => bail!("the heartbeats ended"),
-    };
-    clear(stage, &tenant).await?;
-    Ok(samples)
+    }
 }
 
 async fn fill(tenant: &Tenant, space: &Space, batch: &str) -> Result<()> {
@@ -99,17 +98,17 @@ fn running(index: u32) -> Value {
 }
 
 /// No kubelet would end these pods, and a request deletes for a minute at most.
-async fn clear(stage: &Stage, tenant: &Tenant) -> Result<()> {
-    stage.host.api.delete(&tenant.address, stage.host.get(&tenant.address).await?.uid(), None).await?;
+async fn clear(host: Cluster, cluster: Address, namespace: String) -> Result<()> {
+    host.api.delete(&cluster, host.get(&cluster).await?.uid(), None).await?;
     for resource in [SECRET, POD] {
-        let path = format!("{}?gracePeriodSeconds=0", resource.path(&tenant.id));
+        let path = format!("{}?gracePeriodSeconds=0", resource.path(&namespace));
         within(Duration::from_mins(15), "the copies are gone", async || {
-            stage.host.api.call(Method::DELETE, &path, "application/json", &Value::Null).await?;
-            ensure!(stage.host.api.list(resource, &tenant.id, Filter::ALL).await?.is_empty(), "some are left");
+            host.api.call(Method::DELETE, &path, "application/json", &Value::Null).await?;
+            ensure!(host.api.list(resource, &namespace, Filter::ALL).await?.is_empty(), "some are left");
             Ok(())
         })
         .await?;
     }
-    fake_node::remove_all(&stage.host).await?;
-    remove(&stage.host, &tenant.address).await
+    fake_node::remove_all(&host).await?;
+    remove(&host, &cluster).await
 }

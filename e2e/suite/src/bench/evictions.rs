@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::resource::{BUDGET, POD};
+use sublet_runtime::api;
 use tokio::time::sleep;
 
 use super::batch::{Batch, from_clients, sleeper};
@@ -18,9 +19,9 @@ const ROUNDS: u32 = 5;
 const EVICTIONS_A_ROUND: u32 = 200;
 const TIMED_PODS: u32 = 9;
 /// Long enough that no container is torn down while evictions are timed.
-const TIMED_GRACE_SECONDS: u32 = 3;
+const TIMED_GRACE_SECONDS: u32 = 10;
 /// An eviction that meets the disruption controller's update of the budget waits half a second and tries again.
-const PAUSE: Duration = Duration::from_millis(120);
+const PAUSE: Duration = Duration::from_millis(200);
 
 pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     let (_, space) = stage.tenant().await?;
@@ -29,7 +30,7 @@ pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
         let racing = Batch::new(&stage.host, space).await?;
         samples.push(OVER_BUDGET.alone(race(&stage.host, &racing).await?.into()));
         let (copies, plain) = (Batch::new(&stage.host, space).await?, Batch::new(&stage.host, &stage.direct).await?);
-        samples.push(time(&stage.host, [&copies, &plain]).await?);
+        samples.push(time(&stage.host, &copies, &plain).await?);
         tokio::try_join!(clear(racing), clear(copies), clear(plain))?;
     }
     Ok(samples)
@@ -94,22 +95,33 @@ async fn try_eviction(request: Option<(&Cluster, &Value)>) -> Result<()> {
     }
 }
 
+/// How long a request takes, once the last one's effects have died down.
+async fn timed<T>(request: impl Future<Output = api::Result<T>>) -> Result<Duration> {
+    sleep(PAUSE).await;
+    let began = Instant::now();
+    request.await.context("an eviction failed")?;
+    Ok(began.elapsed())
+}
+
 /// Evicts copies and plain pods in turn, so that both meet the same load.
-async fn time(host: &Cluster, batches: [&Batch<'_>; 2]) -> Result<Sample> {
-    let mut pods = Vec::new();
-    for batch in batches {
-        batch.run(TIMED_PODS, &sleeper(TIMED_GRACE_SECONDS)).await?;
+///
+/// The floor is what no webhook can spare: an eviction in the tenant, and on the host a deletion and then an eviction.
+async fn time(host: &Cluster, copies: &Batch<'_>, plain: &Batch<'_>) -> Result<Sample> {
+    for batch in [copies, plain] {
+        batch.run(TIMED_PODS * 2, &sleeper(TIMED_GRACE_SECONDS)).await?;
         open_budget(batch, 0).await?;
-        pods.push(batch.on_host().await?);
     }
-    let (mut copies, mut plain) = (Vec::new(), Vec::new());
-    for (copy, direct) in pods[0].iter().zip(&pods[1]) {
-        for (pod, times) in [(copy, &mut copies), (direct, &mut plain)] {
-            sleep(PAUSE).await;
-            let began = Instant::now();
-            host.evict(pod, json!({})).await.with_context(|| format!("cannot evict {}", pod.name()))?;
-            times.push(began.elapsed());
-        }
+    let (pairs, direct) = (standing(copies).await?, plain.on_host().await?);
+    let (mut times, mut baselines, mut floors) = (Vec::new(), Vec::new(), Vec::new());
+    for ([(_, copy), (original, _)], [pod, twin]) in pairs.as_chunks().0.iter().zip(direct.as_chunks().0) {
+        times.push(timed(host.evict(copy, json!({}))).await?);
+        baselines.push(timed(host.evict(pod, json!({}))).await?);
+        let on_host = async {
+            host.api.delete(&POD.of(twin), twin.uid(), None).await?;
+            host.evict(twin, json!({})).await
+        };
+        floors.push(timed(copies.space.cluster.evict(original, json!({}))).await? + timed(on_host).await?);
     }
-    Ok(EVICTION.beside(median_milliseconds(&copies)?, median_milliseconds(&plain)?))
+    let sample = EVICTION.beside(median_milliseconds(&times)?, median_milliseconds(&baselines)?);
+    Ok(sample.above(median_milliseconds(&floors)?))
 }

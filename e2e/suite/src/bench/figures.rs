@@ -30,6 +30,15 @@ pub struct Sample {
     pub id: &'static str,
     pub value: f64,
     pub baseline: Option<f64>,
+    /// What the figure is with Sublet's own work left out.
+    pub floor: Option<f64>,
+}
+
+impl Sample {
+    #[must_use]
+    pub fn above(self, floor: impl Into<Option<f64>>) -> Self {
+        Self { floor: floor.into(), ..self }
+    }
 }
 
 /// The runs of one figure. Parts can be run apart, so each figure says when and where it was measured.
@@ -40,6 +49,8 @@ pub struct Measurement {
     pub values: Vec<f64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub baselines: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub floors: Vec<f64>,
 }
 
 pub struct Verdict {
@@ -85,7 +96,7 @@ figures! {
         NODE_CHANGE "A host taint or cordon shows, median" "ms" Goal::AtMost(100.0);
     "noisy":
         BESIDE_FLOOD "One pod's round trip beside a flood, median" "ms" Goal::Unset,
-        BESIDE_HELD_FLOOD "The same, with the flood held to 10 requests a second" "ms" Goal::Unset,
+        BESIDE_BURST "The same, while the flood spends its `podBurst`" "ms" Goal::Unset,
         SECRETS_SYNCER "Syncer with 10,000 unused Secrets" "MiB" Goal::Unset;
     "takeover":
         TAKEOVER_STOP "A standby syncs after the leader stops" "s" Goal::AtMost(2.0),
@@ -95,21 +106,22 @@ figures! {
         CROWD_CATCH_UP "Caught up after a crash, at 10,000 pods" "s" Goal::AtMost(10.0),
         CROWD_WRITES "Writes after that crash, at 10,000 pods" "" Goal::Never;
     "fleet":
-        FLEET_READY "25 tenants from one apply, all Ready" "s" Goal::AtMost(120.0),
+        FLEET_READY "25 tenants from one apply, all Ready" "s" Goal::AtMost(120.0);
+    "sleepers":
         FLEET_OPERATOR "Operator with 1,000 tenants asleep" "MiB" Goal::AtMost(100.0);
     "cycles":
         CYCLES "Tenants created and deleted" "" Goal::Unset,
         CYCLES_LEFTOVERS "Objects that they left on the host" "" Goal::Never,
-        CYCLES_OPERATOR "Operator after them" "MiB" Goal::Unset;
+        CYCLES_OPERATOR "Both operators after them" "MiB" Goal::Unset;
 }
 
 impl Figure {
     pub fn alone(&self, value: f64) -> Sample {
-        Sample { id: self.id, value, baseline: None }
+        Sample { id: self.id, value, baseline: None, floor: None }
     }
 
     pub fn beside(&self, value: f64, baseline: f64) -> Sample {
-        Sample { id: self.id, value, baseline: Some(baseline) }
+        Sample { baseline: Some(baseline), ..self.alone(value) }
     }
 
     /// The median of the runs, or the worst of them where one failure is too many.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use sublet_core::json::Json;
@@ -13,45 +13,69 @@ use sublet_runtime::api::Filter;
 use tokio::time::sleep;
 
 use super::figures::{CYCLES, CYCLES_LEFTOVERS, CYCLES_OPERATOR, FLEET_OPERATOR, FLEET_READY, Sample};
-use super::process::Process;
+use super::process::{Process, machine_time};
 use super::stage::{Stage, remove};
 use super::wake::sleep_request;
-use crate::{OPERATOR_NAMESPACE, Space, within};
+use crate::{Cluster, OPERATOR_NAMESPACE, Space, within};
 
-const AWAKE: usize = 25;
-const SLEEPING: usize = 1000;
+const AWAKE: u32 = 25;
+const SLEEPING: u32 = 1000;
 /// A cycle mostly waits, so this many go side by side.
 const AT_ONCE: usize = 5;
+/// One tenant in so many is deleted once it is Ready, and the others at as many points of their start.
+const STAGES: u32 = 5;
+const STAGE_LENGTH: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_mins(30);
 /// For the host's garbage collector, and for the operator to forget.
 const AFTERMATH: Duration = Duration::from_secs(15);
 
 pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
-    let space = stage.host.space("fleet").await?;
-    let began = Instant::now();
-    populate(&space, AWAKE, &json!({}), "Ready").await?;
-    let ready = FLEET_READY.alone(began.elapsed().as_secs_f64());
-    clear(stage, space).await?;
+    let cores = u32::try_from(std::thread::available_parallelism()?.get())?;
+    let floor = cost_of_a_start(stage).await? * f64::from(AWAKE) / f64::from(cores);
+    let (space, began) = (stage.host.space("fleet").await?, Instant::now());
+    populate(&space, AWAKE, &json!({"spec": stage.spec}), "Ready").await?;
+    stage.afterwards(clear(stage.host.clone(), space.name.clone()));
+    Ok(vec![FLEET_READY.alone(began.elapsed().as_secs_f64()).above(floor)])
+}
 
-    let (space, before) = (stage.host.space("fleet").await?, operator_memory(stage).await?);
+/// The seconds of processor time that one tenant takes to turn Ready, in all processes but Sublet's.
+async fn cost_of_a_start(stage: &Stage) -> Result<f64> {
+    let operators = operators(stage).await?;
+    let others = || anyhow::Ok(machine_time()? - operators.iter().map(Process::processor_time).sum::<Result<f64>>()?);
+    let before = others()?;
+    let tenant = stage.request_tenant().await?;
+    tenant.until_ready().await?;
+    let spent = others()? - before;
+    let syncer = Process::all_of(&tenant.syncer_pod().await?).await?;
+    let syncer = syncer.iter().map(Process::processor_time).sum::<Result<f64>>()?;
+    remove(&stage.host, &tenant.address).await.and(Ok(spent - syncer))
+}
+
+pub async fn sleepers(stage: &Stage) -> Result<Vec<Sample>> {
+    let larger = |sizes: Vec<f64>| sizes.into_iter().fold(0.0, f64::max);
+    let (space, before) = (stage.host.space("fleet").await?, larger(operator_memory(stage).await?));
     let mut fields = sleep_request();
     // This class makes no volume until a pod asks for it.
     fields.set("spec.controlPlane.storage.storageClassName", "late");
     populate(&space, SLEEPING, &fields, ASLEEP).await?;
-    let memory = FLEET_OPERATOR.beside(operator_memory(stage).await?, before);
-    clear(stage, space).await?;
-    Ok(vec![ready, memory])
+    let memory = FLEET_OPERATOR.beside(larger(operator_memory(stage).await?), before);
+    stage.afterwards(clear(stage.host.clone(), space.name.clone()));
+    Ok(vec![memory])
 }
 
 pub async fn cycles(stage: &Stage, count: u32) -> Result<Vec<Sample>> {
-    let cycle = async |_| {
+    let cycle = async |index: u32| {
         let tenant = stage.request_tenant().await?;
-        tenant.until_ready().await?;
+        // A deletion in the midst of a start is the likelier to leave something.
+        match index % STAGES {
+            0 => drop(tenant.until_ready().await?),
+            stage => sleep(STAGE_LENGTH * (stage - 1)).await,
+        }
         remove(&stage.host, &tenant.address).await?;
         anyhow::Ok(tenant.id.clone())
     };
     let first = cycle(0).await?;
-    let after_first = operator_memory(stage).await?;
+    let after_first = operator_memory(stage).await?.iter().sum();
     let mut ids: Vec<_> = stream::iter(1..count).map(cycle).buffer_unordered(AT_ONCE).try_collect().await?;
     ids.push(first);
     sleep(AFTERMATH).await;
@@ -79,41 +103,44 @@ pub async fn cycles(stage: &Stage, count: u32) -> Result<Vec<Sample>> {
             }
         }
     }
-    let memory = CYCLES_OPERATOR.beside(operator_memory(stage).await?, after_first);
+    let memory = CYCLES_OPERATOR.beside(operator_memory(stage).await?.iter().sum(), after_first);
     Ok(vec![CYCLES.alone(count.into()), CYCLES_LEFTOVERS.alone(left.into()), memory])
 }
 
 /// Creates VirtualClusters with one `kubectl apply`, and waits until a condition holds for them all.
-async fn populate(space: &Space, count: usize, fields: &Value, condition: &str) -> Result<()> {
+async fn populate(space: &Space, count: u32, fields: &Value, condition: &str) -> Result<()> {
     let cluster = |index| space.at(VIRTUAL_CLUSTER, &format!("tenant-{index}")).object(fields.clone());
     let items: Vec<_> = (0..count).map(cluster).collect();
     space.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()).await?;
     within(PATIENCE, &format!("{count} tenants are {condition}"), async || {
+        // Listing them all is itself a load.
+        sleep(Duration::from_secs(1) + Duration::from_millis(10) * count).await;
         let done = space.list(VIRTUAL_CLUSTER, "").await?.iter().filter(|cluster| cluster.holds(condition)).count();
-        ensure!(done == count, "{done} are");
+        println!("{done} of {count} are {condition}");
+        ensure!(done == items.len(), "{done} are");
         Ok(())
     })
     .await
 }
 
-async fn clear(stage: &Stage, space: Space) -> Result<()> {
-    let address = NAMESPACE.at("", &space.name);
-    stage.host.api.delete(&address, stage.host.get(&address).await?.uid(), None).await?;
+async fn clear(host: Cluster, namespace: String) -> Result<()> {
+    let address = NAMESPACE.at("", &namespace);
+    host.api.delete(&address, host.get(&address).await?.uid(), None).await?;
     within(PATIENCE, "the fleet is gone", async || {
-        ensure!(stage.host.api.get(&address).await?.is_none(), "its namespace is still there");
+        ensure!(host.api.get(&address).await?.is_none(), "its namespace is still there");
         Ok(())
     })
     .await
 }
 
-/// Of the larger replica, in MiB.
-async fn operator_memory(stage: &Stage) -> Result<f64> {
+async fn operators(stage: &Stage) -> Result<Vec<Process>> {
     let filter = Filter::labels("app.kubernetes.io/component=operator");
-    let mut sizes = Vec::new();
-    for pod in stage.host.api.list(POD, OPERATOR_NAMESPACE, filter).await? {
-        for process in Process::all_of(&pod).await? {
-            sizes.push(process.memory()?);
-        }
-    }
-    sizes.into_iter().reduce(f64::max).context("no operator runs")
+    let processes = Process::all_in(&stage.host.api.list(POD, OPERATOR_NAMESPACE, filter).await?).await?;
+    ensure!(!processes.is_empty(), "no operator runs");
+    Ok(processes)
+}
+
+/// Of each replica, in MiB.
+async fn operator_memory(stage: &Stage) -> Result<Vec<f64>> {
+    operators(stage).await?.iter().map(Process::memory).collect()
 }

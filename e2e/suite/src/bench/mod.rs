@@ -6,6 +6,7 @@ mod drain;
 mod evictions;
 mod figures;
 mod fleet;
+mod floor;
 mod idle;
 mod nodes;
 mod noisy;
@@ -36,7 +37,7 @@ const RUN_LIMIT: Duration = Duration::from_mins(4);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The parts to run. Default: all but `takeover`, `crowd`, `fleet` and `cycles`.
+    /// The parts to run. Default: all but `takeover`, `crowd`, `fleet`, `sleepers` and `cycles`.
     #[arg(value_enum)]
     parts: Vec<Part>,
     /// How often each figure is measured.
@@ -54,6 +55,9 @@ pub struct Arguments {
     /// Gives the tenants `controlPlane.optimizeFor: Speed`, and a table of their own.
     #[arg(long, conflicts_with = "tenant_kubeconfig")]
     speed: bool,
+    /// The same with `optimizeFor: Density`.
+    #[arg(long, conflicts_with_all = ["tenant_kubeconfig", "speed"])]
+    density: bool,
     /// The directory that holds benchmarks.md. Default: this checkout's docs.
     #[arg(long, value_name = "DIRECTORY")]
     docs: Option<PathBuf>,
@@ -73,10 +77,15 @@ enum Part {
     Takeover,
     Crowd,
     Fleet,
+    Sleepers,
     Cycles,
 }
 
 impl Arguments {
+    fn tuning(&self) -> Option<&'static str> {
+        self.speed.then_some("Speed").or(self.density.then_some("Density"))
+    }
+
     fn chosen(&self) -> Result<Vec<Part>> {
         if self.tenant_kubeconfig.is_some() {
             ensure!(self.parts.iter().all(|part| *part == Part::Pods), "--tenant-kubeconfig works only with `pods`");
@@ -89,7 +98,7 @@ impl Arguments {
 
 impl Part {
     fn is_long(self) -> bool {
-        matches!(self, Self::Takeover | Self::Crowd | Self::Fleet | Self::Cycles)
+        matches!(self, Self::Takeover | Self::Crowd | Self::Fleet | Self::Sleepers | Self::Cycles)
     }
 
     fn measure<'a>(
@@ -111,6 +120,7 @@ impl Part {
             (Self::Takeover, _) => takeover::measure(stage).boxed_local(),
             (Self::Crowd, _) => crowd::measure(stage).boxed_local(),
             (Self::Fleet, _) => fleet::measure(stage).boxed_local(),
+            (Self::Sleepers, _) => fleet::sleepers(stage).boxed_local(),
             (Self::Cycles, _) => fleet::cycles(stage, count).boxed_local(),
         }
     }
@@ -121,7 +131,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let parts = arguments.chosen()?;
     let docs = arguments.docs.clone().unwrap_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs"));
     let mut report = Report::open(&docs)?;
-    let stage = Stage::new(arguments.runs, arguments.speed).await?;
+    let stage = Stage::new(arguments.runs, arguments.tuning()).await?;
     let measured = measure(&parts, &stage, &arguments, &mut report).await;
     println!("Cleaning up");
     let closed = stage.close().await;
@@ -134,7 +144,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 async fn measure(parts: &[Part], stage: &Stage, arguments: &Arguments, report: &mut Report) -> Result<()> {
     let peer = arguments.tenant_kubeconfig.as_deref();
     let peer_name = peer.map(|_| arguments.tenant_name.as_deref().unwrap_or("Another tenant"));
-    let peer_name = peer_name.or(arguments.speed.then_some("With `optimizeFor: Speed`"));
+    let tuned = arguments.tuning().map(|tuning| format!("With `optimizeFor: {tuning}`"));
+    let peer_name = peer_name.or(tuned.as_deref());
     for part in parts {
         let (name, began) = (format!("{part:?}").to_lowercase(), Instant::now());
         println!("Measuring `{name}`");
@@ -146,6 +157,7 @@ async fn measure(parts: &[Part], stage: &Stage, arguments: &Arguments, report: &
         };
         let table = report.record(peer_name, &samples)?;
         println!("\n{table}\n\n`{name}` took {:.0?}", began.elapsed());
+        stage.tidy().await?;
     }
     Ok(())
 }
@@ -169,7 +181,7 @@ mod tests {
     #[test]
     fn parts_run_once_and_in_their_own_order() {
         assert_eq!(
-            [chosen("bench").unwrap(), chosen("bench cycles fleet crowd takeover").unwrap()].concat(),
+            [chosen("bench").unwrap(), chosen("bench cycles sleepers fleet crowd takeover").unwrap()].concat(),
             Part::value_variants()
         );
         assert_eq!(chosen("bench pods idle pods").unwrap(), [Part::Idle, Part::Pods]);

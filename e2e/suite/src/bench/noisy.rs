@@ -1,13 +1,15 @@
 //! What a flooding tenant costs its neighbour, and what unused objects cost its own syncer.
 
-use anyhow::{Result, bail};
+use std::cell::Cell;
+
+use anyhow::{Result, anyhow};
 use http::Method;
 use serde_json::{Value, json};
-use sublet_core::resource::{CLASS, POD, SECRET};
+use sublet_core::resource::{POD, SECRET};
 use sublet_runtime::api;
 
-use super::batch::{Batch, from_clients, oversized};
-use super::figures::{BESIDE_FLOOD, BESIDE_HELD_FLOOD, SECRETS_SYNCER, Sample};
+use super::batch::{Batch, from_clients, oversized, unsynced};
+use super::figures::{BESIDE_BURST, BESIDE_FLOOD, SECRETS_SYNCER, Sample};
 use super::process::syncer_memory;
 use super::stage::{Stage, renew_syncer, settle};
 use crate::{Space, Tenant};
@@ -17,38 +19,61 @@ const SECRET_BYTES: usize = 1024;
 const PODS_A_RUN: u32 = 20;
 /// The flood deletes a pod only after this many more, or the syncer might never see it.
 const STANDING_PODS: u32 = 200;
-/// The default rate is more than a host of two cores can serve, so it never holds a flood there.
-const HELD_RATE: u32 = 10;
-/// Enough to use up what a quiet tenant may spend at once.
-const WARM_UP_PODS: u32 = 1000;
+/// Enough to spend the default `podBurst`.
+const WARM_UP_PODS: u32 = 1500;
+/// Each takes seconds.
+const PODS_IN_BURST: u32 = 3;
 
 pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     let (_, quiet) = stage.tenant().await?;
     let (noisy, space) = stage.new_tenant().await?;
     let mut samples = store_secrets(stage, &noisy, &space).await?;
+    let runs = || round_trips(stage, quiet, stage.runs, PODS_A_RUN);
 
-    let calm = round_trips(stage, quiet).await?;
-    let flooded = beside_flood(stage, quiet, &space, 0).await?;
-    samples.extend(flooded.into_iter().zip(&calm).map(|(flooded, calm)| BESIDE_FLOOD.beside(flooded, *calm)));
+    let calm = runs().await?;
+    let contained = noisy.space("contained").await?;
+    let floors = Flood::new(&contained, unsynced()).during(STANDING_PODS, runs()).await?;
 
-    let class = stage.host.class(json!({"limits": {"requestsPerSecond": HELD_RATE}})).await?;
-    stage.note(CLASS.at("", &class));
-    noisy.edit(json!({"className": class})).await?;
-    noisy.until_ready().await?;
-    let held = beside_flood(stage, quiet, &noisy.space("held").await?, WARM_UP_PODS).await?;
-    samples.extend(held.into_iter().zip(calm).map(|(held, calm)| BESIDE_HELD_FLOOD.beside(held, calm)));
+    let flood = Flood::new(&space, oversized());
+    let in_burst = flood.during(STANDING_PODS, round_trips(stage, quiet, 1, PODS_IN_BURST)).await?;
+    samples.extend(in_burst.into_iter().zip(&calm).map(|(time, calm)| BESIDE_BURST.beside(time, *calm)));
+    let flooded = flood.during(WARM_UP_PODS, runs()).await?.into_iter().zip(calm).zip(floors);
+    samples.extend(flooded.map(|((time, calm), floor)| BESIDE_FLOOD.beside(time, calm).above(floor)));
     Ok(samples)
 }
 
-async fn beside_flood(stage: &Stage, quiet: &Space, noisy: &Space, warm_up: u32) -> Result<Vec<f64>> {
-    let first = STANDING_PODS + warm_up;
-    from_clients(first, |index| churn(noisy, index)).await?;
-    tokio::select! {
-        times = Box::pin(round_trips(stage, quiet)) => times,
-        ended = from_clients(u32::MAX - first, |index| churn(noisy, index + first)) => {
-            ended?;
-            bail!("the flood ended")
+/// Creates and deletes pods as fast as the tenant answers.
+struct Flood<'a> {
+    space: &'a Space,
+    pod: Value,
+    made: Cell<u32>,
+}
+
+impl<'a> Flood<'a> {
+    fn new(space: &'a Space, pod: Value) -> Self {
+        Self { space, pod, made: Cell::new(0) }
+    }
+
+    /// Floods while `work` runs, which starts after `lead` pods.
+    async fn during<T>(&self, lead: u32, work: impl Future<Output = Result<T>>) -> Result<T> {
+        from_clients(lead, |_| self.churn()).await?;
+        tokio::select! {
+            result = Box::pin(work) => result,
+            ended = from_clients(u32::MAX, |_| self.churn()) => ended.and(Err(anyhow!("the flood ended"))),
         }
+    }
+
+    /// Creates one pod and deletes an old one.
+    async fn churn(&self) -> Result<()> {
+        let (client, address) = (&self.space.cluster.api, |index: u32| self.space.at(POD, &format!("flood-{index}")));
+        let index = self.made.replace(self.made.get() + 1);
+        let new = address(index);
+        unless_throttled(client.create(&new, &new.object(self.pod.clone())).await)?;
+        if let Some(old) = index.checked_sub(STANDING_PODS) {
+            let deleted = client.call(Method::DELETE, &address(old).path(), "application/json", &Value::Null).await;
+            unless_throttled(api::found(deleted))?;
+        }
+        Ok(())
     }
 }
 
@@ -71,26 +96,14 @@ async fn store_secrets(stage: &Stage, tenant: &Tenant, space: &Space) -> Result<
 }
 
 /// The median of each run, in milliseconds.
-async fn round_trips(stage: &Stage, space: &Space) -> Result<Vec<f64>> {
+async fn round_trips(stage: &Stage, space: &Space, runs: u32, pods: u32) -> Result<Vec<f64>> {
     let batch = Batch::new(&stage.host, space).await?;
     let mut medians = Vec::new();
-    for run in 0..stage.runs {
-        medians.push(batch.one_at_a_time(run * PODS_A_RUN..(run + 1) * PODS_A_RUN).await?.round_trip);
+    for run in 0..runs {
+        medians.push(batch.one_at_a_time(run * pods..(run + 1) * pods).await?.round_trip);
     }
     batch.clear().await?;
     Ok(medians)
-}
-
-/// Creates one pod and deletes an old one.
-async fn churn(space: &Space, index: u32) -> Result<()> {
-    let (client, address) = (&space.cluster.api, |index: u32| space.at(POD, &format!("flood-{index}")));
-    let new = address(index);
-    unless_throttled(client.create(&new, &new.object(oversized())).await)?;
-    if let Some(old) = index.checked_sub(STANDING_PODS) {
-        let deleted = client.call(Method::DELETE, &address(old).path(), "application/json", &Value::Null).await;
-        unless_throttled(api::found(deleted))?;
-    }
-    Ok(())
 }
 
 /// A flood carries on when it is told to slow down.

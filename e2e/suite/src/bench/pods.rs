@@ -11,6 +11,7 @@ use super::batch::{Batch, Legs};
 use super::figures::{
     ARRIVAL, BURST_ARRIVAL, BURST_ROUND_TRIP, CATCH_UP, PODS_SYNCER, RESTART_WRITES, ROUND_TRIP, Sample,
 };
+use super::floor::Relay;
 use super::process::{containers, syncer_memory};
 use super::stage::{Stage, patient, renew_syncer, settle};
 use super::watch::poll;
@@ -24,9 +25,11 @@ const QUEUE_DEPTH: &str = "sublet_syncer_queue_depth";
 pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     let (tenant, space) = stage.tenant().await?;
     let mut samples = Vec::new();
-    for _ in 0..stage.runs {
+    for run in 0..stage.runs {
+        let times = Relay::new(stage, space).await?.one_at_a_time(SINGLE_PODS).await?;
+        let rates = if run == 0 { Some(Relay::new(stage, space).await?.burst(BURST_PODS).await?) } else { None };
         renew_syncer(tenant).await?;
-        let batch = compare(stage, space, &mut samples).await?;
+        let batch = compare(stage, space, [Some(times), rates], &mut samples).await?;
         settle(tenant).await?;
         samples.push(PODS_SYNCER.alone(syncer_memory(tenant).await?));
         samples.push(CATCH_UP.alone(seconds_to_recover(tenant).await?));
@@ -44,21 +47,27 @@ pub async fn measure_peer(stage: &Stage, kubeconfig: &Path) -> Result<Vec<Sample
     let space = patient(&peer).space("bench").await?;
     let mut samples = Vec::new();
     for _ in 0..stage.runs {
-        compare(stage, &space, &mut samples).await?.clear().await?;
+        compare(stage, &space, [None, None], &mut samples).await?.clear().await?;
     }
     Ok(samples)
 }
 
 /// One run on the host and one in the tenant. Returns the tenant's burst, whose pods are still there.
-async fn compare<'a>(stage: &'a Stage, space: &'a Space, samples: &mut Vec<Sample>) -> Result<Batch<'a>> {
+async fn compare<'a>(
+    stage: &'a Stage,
+    space: &'a Space,
+    floors: [Option<Legs>; 2],
+    samples: &mut Vec<Sample>,
+) -> Result<Batch<'a>> {
     let (direct_times, direct_rates, batch) = time(&stage.host, &stage.direct).await?;
     batch.clear().await?;
     let (times, rates, batch) = time(&stage.host, space).await?;
+    let [least_times, best_rates] = floors.map(|legs| legs.map(|legs| (legs.arrival, legs.round_trip)).unzip());
     samples.extend([
-        ARRIVAL.beside(times.arrival, direct_times.arrival),
-        ROUND_TRIP.beside(times.round_trip, direct_times.round_trip),
-        BURST_ARRIVAL.beside(rates.arrival, direct_rates.arrival),
-        BURST_ROUND_TRIP.beside(rates.round_trip, direct_rates.round_trip),
+        ARRIVAL.beside(times.arrival, direct_times.arrival).above(least_times.0),
+        ROUND_TRIP.beside(times.round_trip, direct_times.round_trip).above(least_times.1),
+        BURST_ARRIVAL.beside(rates.arrival, direct_rates.arrival).above(best_rates.0),
+        BURST_ROUND_TRIP.beside(rates.round_trip, direct_rates.round_trip).above(best_rates.1),
     ]);
     Ok(batch)
 }

@@ -31,6 +31,14 @@ impl Process {
         Ok(processes)
     }
 
+    pub async fn all_in(pods: impl IntoIterator<Item = &Value>) -> Result<Vec<Self>> {
+        let mut processes = Vec::new();
+        for pod in pods {
+            processes.extend(Self::all_of(pod).await?);
+        }
+        Ok(processes)
+    }
+
     /// Anonymous resident memory in MiB: what no other process shares.
     pub fn memory(&self) -> Result<f64> {
         self.read("status", anonymous_mebibytes)
@@ -53,6 +61,17 @@ pub async fn syncer_memory(tenant: &Tenant) -> Result<f64> {
     Process::all_of(&tenant.syncer_pod().await?).await?.first().context("the syncer has no container")?.memory()
 }
 
+/// The time so far that the machine's cores have worked, in seconds.
+pub fn machine_time() -> Result<f64> {
+    busy_seconds(&std::fs::read_to_string("/proc/stat")?).context("/proc/stat lacks the figure")
+}
+
+fn busy_seconds(stat: &str) -> Option<f64> {
+    let ticks: Vec<f64> = stat.lines().next()?.split_whitespace().filter_map(|ticks| ticks.parse().ok()).collect();
+    let [user, nice, system, _idle, _waiting, interrupts, soft_interrupts, ..] = ticks[..] else { return None };
+    Some((user + nice + system + interrupts + soft_interrupts) / TICKS_A_SECOND)
+}
+
 fn anonymous_mebibytes(status: &str) -> Option<f64> {
     let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
     Some(line.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
@@ -73,6 +92,11 @@ mod tests {
     fn memory_is_the_anonymous_part_alone() {
         assert_eq!(anonymous_mebibytes("VmRSS:\t 9000 kB\nRssAnon:\t    1536 kB\nRssFile:\t 7464 kB\n"), Some(1.5));
         assert_eq!(anonymous_mebibytes("State:\tZ (zombie)\n"), None);
+    }
+
+    #[test]
+    fn a_machine_is_busy_except_while_it_idles_waits_or_is_stolen_from() {
+        assert_eq!(busy_seconds("cpu  100 0 30 9000 500 5 15 70 0 0\ncpu0 1 2 3"), Some(1.5));
     }
 
     #[test]

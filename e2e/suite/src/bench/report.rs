@@ -74,6 +74,7 @@ fn gather(samples: &[Sample], date: &str, cores: usize) -> Rows {
         let row = rows.entry(sample.id.to_owned()).or_insert(empty);
         row.values.push(rounded(sample.value));
         row.baselines.extend(sample.baseline.map(rounded));
+        row.floors.extend(sample.floor.map(rounded));
     }
     rows
 }
@@ -120,18 +121,28 @@ pub fn measured(rows: &Rows) -> impl Iterator<Item = (&'static Figure, &Measurem
 
 fn table(rows: &Rows) -> String {
     let mut lines = vec![
-        "| Part | Figure | Result | Each run | Baseline | Goal | Verdict |".to_owned(),
-        "|---|---|---|---|---|---|---|".to_owned(),
+        "| Part | Figure | Result | Each run | Baseline | Floor | Goal | Verdict |".to_owned(),
+        "|---|---|---|---|---|---|---|---|".to_owned(),
     ];
     for (figure, row) in measured(rows) {
         let Figure { part, title, unit, .. } = figure;
         let cell = |value: Option<f64>| value.map(|value| amount(value, unit)).unwrap_or_default();
         let (result, baseline) = (cell(figure.value(row)), cell(median(&row.baselines)));
         let runs = row.values.iter().map(|value| amount(*value, "")).collect::<Vec<_>>().join(", ");
-        let verdict = figure.verdict(row).map_or("", |verdict| if verdict.met { "met" } else { "**not met**" });
-        lines.push(format!("| `{part}` | {title} | {result} | {runs} | {baseline} | {} | {verdict} |", goal(figure)));
+        let (floor, goal, verdict) = (cell(median(&row.floors)), goal(figure), verdict(figure, row));
+        lines.push(format!("| `{part}` | {title} | {result} | {runs} | {baseline} | {floor} | {goal} | {verdict} |"));
     }
     lines.join("\n")
+}
+
+fn verdict(figure: &Figure, row: &Measurement) -> &'static str {
+    let is_met = |row: &Measurement| figure.verdict(row).map(|verdict| verdict.met);
+    match (is_met(row), is_met(&Measurement { values: row.floors.clone(), ..row.clone() })) {
+        (None, _) => "",
+        (Some(true), _) => "met",
+        (Some(false), Some(false)) => "**not met**, nor by the floor",
+        (Some(false), _) => "**not met**",
+    }
 }
 
 fn goal(figure: &Figure) -> String {
@@ -168,7 +179,11 @@ mod tests {
     fn a_row_has_the_median_its_baseline_and_the_verdict() {
         let samples = [DRAIN.beside(13.0, 10.0), DRAIN.beside(19.0, 11.0), DRAIN.beside(14.0, 9.0)];
         let rows = gather(&samples, "2030-01-02", 2);
-        assert!(table(&rows).ends_with("| 14 s | 13, 19, 14 | 10 s | at most 1.2 × baseline | **not met** |"));
+        assert!(table(&rows).ends_with("| 14 s | 13, 19, 14 | 10 s |  | at most 1.2 × baseline | **not met** |"));
+        for (floor, verdict) in [(11.0, "**not met**"), (13.0, "**not met**, nor by the floor")] {
+            let row = table(&gather(&[DRAIN.beside(14.0, 10.0).above(floor)], "2030-01-02", 2));
+            assert!(row.ends_with(&format!("| {floor} s | at most 1.2 × baseline | {verdict} |")), "{row}");
+        }
         assert_eq!(origin(&rows), "Measured on 2030-01-02 with 2 cores: `drain`.");
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use futures::future::join_all;
+use futures::future::{LocalBoxFuture, join_all};
 use http::Method;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -23,9 +23,10 @@ pub struct Stage {
     /// Where the baselines' pods go.
     pub direct: Space,
     pub runs: u32,
-    spec: Value,
+    pub spec: Value,
     tenant: OnceCell<(Tenant, Space)>,
     made: Mutex<Vec<Address>>,
+    chores: Mutex<Vec<LocalBoxFuture<'static, Result<()>>>>,
 }
 
 /// The same cluster, with time for a request that deletes a thousand objects.
@@ -35,12 +36,12 @@ pub fn patient(cluster: &Cluster) -> Cluster {
 }
 
 impl Stage {
-    pub async fn new(runs: u32, speed: bool) -> Result<Self> {
+    pub async fn new(runs: u32, tuning: Option<&str>) -> Result<Self> {
         let host = patient(&Cluster::host().await?);
         let direct = host.space("bench").await?;
         let made = Mutex::new(vec![NAMESPACE.at("", &direct.name)]);
-        let spec = if speed { json!({"controlPlane": {"optimizeFor": "Speed"}}) } else { json!({}) };
-        Ok(Self { host, direct, runs, spec, tenant: OnceCell::new(), made })
+        let spec = tuning.map_or(json!({}), |tuning| json!({"controlPlane": {"optimizeFor": tuning}}));
+        Ok(Self { host, direct, runs, spec, tenant: OnceCell::new(), made, chores: Mutex::default() })
     }
 
     /// Creates a VirtualCluster and connects to it. Its API may not answer yet.
@@ -53,6 +54,16 @@ impl Stage {
     /// Has something on the host removed at the end.
     pub fn note(&self, address: Address) {
         self.made.lock().push(address);
+    }
+
+    /// Has a slow clean-up done once the part's figures are recorded, or it has failed.
+    pub fn afterwards(&self, chore: impl Future<Output = Result<()>> + 'static) {
+        self.chores.lock().push(Box::pin(chore));
+    }
+
+    pub async fn tidy(&self) -> Result<()> {
+        let chores = std::mem::take(&mut *self.chores.lock());
+        join_all(chores).await.into_iter().collect()
     }
 
     /// A new Ready tenant, and a namespace in it.
@@ -70,11 +81,12 @@ impl Stage {
 
     /// Removes all that the benchmark made on the host, however far it got.
     pub async fn close(self) -> Result<()> {
+        let tidied = self.tidy().await;
         let Self { host, direct, tenant, made, .. } = self;
         drop((direct, tenant));
         let made = made.into_inner();
         let nodes = fake_node::remove_all(&host).await;
-        join_all(made.iter().map(|address| remove(&host, address))).await.into_iter().chain([nodes]).collect()
+        join_all(made.iter().map(|address| remove(&host, address))).await.into_iter().chain([nodes, tidied]).collect()
     }
 }
 

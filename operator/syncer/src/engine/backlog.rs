@@ -93,7 +93,10 @@ mod tests {
     fn past_its_burst_a_tenant_gets_one_copy_for_each_verdict() {
         let (backlog, now) = (Backlog::new(10), Instant::now());
         assert_eq!(admitted(&backlog, "a", now), WINDOW + 10);
-        let copy = |index, conditions| json!({"metadata": {"namespace": "ns", "name": format!("a{index}")}, "status": {"conditions": conditions}});
+        let copy = |index, conditions| {
+            let metadata = json!({"namespace": "ns", "name": format!("a{index}")});
+            json!({"metadata": metadata, "status": {"conditions": conditions}})
+        };
         for index in 0..11 {
             backlog.notice(Notice::Changed(&copy(index, json!([]))));
         }

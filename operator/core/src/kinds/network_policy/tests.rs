@@ -85,7 +85,8 @@ proptest! {
     ) {
         let mut world = World::new();
         let id = world.settings.id.clone();
-        let isolation = Isolation { private_ranges: vec!["10.1.0.0/16".parse().unwrap()], host_ranges: vec!["8.10.0.0/16".parse().unwrap()], ..Isolation::default() };
+        let [private_ranges, host_ranges] = ["10.1.0.0/16", "8.10.0.0/16"].map(|range| vec![range.parse().unwrap()]);
+        let isolation = Isolation { private_ranges, host_ranges, ..Isolation::default() };
         let mut on_host = if isolated { isolation.policies(&id) } else { Vec::new() };
         world.settings.isolation = isolated.then_some(isolation);
         for (index, (namespace, spec)) in specs.iter().enumerate() {

@@ -25,7 +25,7 @@ async fn a_flood_of_pods_fills_neither_the_hosts_scheduler_nor_the_syncer() -> R
 
 /// The scheduler gives no verdict on a pod while it waits for its volume, so two copies go every two seconds.
 async fn few_await_the_scheduler(tenant: &Tenant, space: &Space, class: &str) -> Result<()> {
-    let absent = json!({"provisioner": "example.com/none", "volumeBindingMode": "WaitForFirstConsumer"});
+    let absent = json!({"provisioner": "example.com/absent", "volumeBindingMode": "WaitForFirstConsumer"});
     create_for(&tenant.host, class, &STORAGE_CLASS.at("", class), absent).await?;
     let mut pods = Vec::new();
     for name in ["a", "b", "c", "d", "e", "f", "g", "h"] {

@@ -65,7 +65,9 @@ impl<'a> Engine<'a> {
                 let (graph, source) = (graph.clone(), caches.len());
                 let backlog = ((watch.side, watch.resource) == (Side::Host, POD)).then(|| link.backlog.clone());
                 let listener = Box::new(move |notice: Notice<'_>| {
-                    backlog.iter().for_each(|backlog| backlog.notice(notice));
+                    if let Some(backlog) = &backlog {
+                        backlog.notice(notice);
+                    }
                     graph.notice(source, &triggers, notice);
                 });
                 caches.push((watch, Cache::new(watch.resource, namespace, watch.labels, watch.keep, listener)));

@@ -4,8 +4,7 @@ use sublet_e2e::prelude::*;
 
 use crate::classes::{create_as, team};
 use crate::ingress::ingress;
-use crate::stage::{claim, create_for, oversized, refusal};
-use crate::support::web_service;
+use crate::support::{claim, create_for, oversized, refusal, web_service};
 
 const OBJECTS: usize = 20;
 const HIDDEN: &str = "e2e-hidden";

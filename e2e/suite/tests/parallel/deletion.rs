@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use sublet_e2e::prelude::*;
 
-use crate::stage::create_for;
-use crate::support::{ASSIGNED_USER, Hook, ephemeral, restrict, web_service};
+use crate::support::{ASSIGNED_USER, Hook, create_for, ephemeral, restrict, web_service};
 
 /// Every host object that mentions the VirtualCluster's namespace or the tenant's identity.
 async fn traces(home: &Space) -> Result<BTreeSet<String>> {

@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use sublet_e2e::prelude::*;
 
-use crate::stage::{copy_name, granted, until_serves};
-use crate::support::web_service;
+use crate::support::{copy_name, granted, until_serves, web_service};
 
 const ACCESS_REVIEW: Resource = Resource::new("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
 const SERVICE_NAME: &str = "kubernetes.io/service-name";

@@ -4,7 +4,7 @@
 use sublet_e2e::prelude::*;
 
 use crate::classes::{create_as, team};
-use crate::stage::{claim, create_for};
+use crate::support::{claim, create_for};
 
 const OBJECTS: usize = 20;
 

@@ -2,8 +2,7 @@
 
 use sublet_e2e::prelude::*;
 
-use crate::stage::{GATEWAY, copy_name, define, granted};
-use crate::support::web_service;
+use crate::support::{GATEWAY, copy_name, define, granted, web_service};
 
 const HTTP_ROUTE: Resource = Resource::new("gateway.networking.k8s.io/v1", "HTTPRoute", "httproutes");
 const GRPC_ROUTE: Resource = Resource::new("gateway.networking.k8s.io/v1", "GRPCRoute", "grpcroutes");

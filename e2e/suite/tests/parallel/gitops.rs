@@ -5,7 +5,7 @@ use sublet_e2e::prelude::*;
 use sublet_runtime::api::Credentials;
 
 use crate::ingress::run_traefik_with;
-use crate::stage::create_for;
+use crate::support::create_for;
 
 const BOAT: Resource = Resource::new("bootstrap.sublet.test/v1", "Boat", "boats");
 /// Each object comes before what it needs.

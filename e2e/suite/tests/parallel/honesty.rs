@@ -4,8 +4,7 @@ use http::Method;
 use sublet_core::json::merge;
 use sublet_e2e::prelude::*;
 
-use crate::stage::{claim, copy_name, create_for, granted, oversized, until_quiet};
-use crate::support::web_service;
+use crate::support::{claim, copy_name, create_for, granted, oversized, until_quiet, web_service};
 
 #[tokio::test]
 async fn what_cannot_be_honoured_is_refused_at_admission_by_the_name_of_its_field() -> Result<()> {

@@ -3,8 +3,7 @@
 use sublet_e2e::prelude::*;
 use sublet_runtime::api::Credentials;
 
-use crate::stage::{copy_name, create_for, granted, until_serves};
-use crate::support::web_service;
+use crate::support::{copy_name, create_for, granted, until_serves, web_service};
 
 const AUTH_SECRET: &str = "nginx.ingress.kubernetes.io/auth-secret";
 const SITE: &str = "shop.example.test";

@@ -6,8 +6,7 @@ use sublet_e2e::metrics::{scrape, sum};
 use sublet_e2e::nodes::local_host;
 use sublet_e2e::prelude::*;
 
-use crate::stage::oversized;
-use crate::support::{ENFORCE, owned_by, second_tenant};
+use crate::support::{ENFORCE, oversized, owned_by, second_tenant};
 
 #[tokio::test]
 async fn a_ready_tenant_reports_as_kstatus_expects() -> Result<()> {

@@ -41,7 +41,6 @@ mod sharing;
 mod skew;
 mod sleep;
 mod snapshots;
-mod stage;
 mod store;
 mod streams;
 mod support;

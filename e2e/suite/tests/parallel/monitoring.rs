@@ -7,7 +7,7 @@ use rcgen::{CertificateParams, DnType, IsCa, KeyPair};
 use sublet_e2e::prelude::*;
 
 use crate::install::{helm_template, objects};
-use crate::stage::{claim, create_for, fetch, oversized};
+use crate::support::{claim, create_for, fetch, oversized};
 
 const EVERYTHING: [&str; 4] = [
     "--set=monitoring.monitors.create=true",

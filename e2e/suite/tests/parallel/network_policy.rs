@@ -6,7 +6,7 @@ use sublet_core::network::{self, Block, Direction};
 use sublet_core::selector::Selector;
 use sublet_e2e::prelude::*;
 
-use crate::stage::{copy_name, oversized};
+use crate::support::{copy_name, oversized};
 
 /// Stands for the internet.
 const PUBLIC: Party<'static> = Party::Address("198.51.100.1");

@@ -3,7 +3,7 @@
 use sublet_e2e::prelude::*;
 
 use crate::install::{helm_template, objects};
-use crate::stage::create_for;
+use crate::support::create_for;
 
 #[tokio::test]
 async fn the_chart_refuses_a_value_that_is_misspelt_or_wrong() -> Result<()> {

@@ -3,8 +3,7 @@
 use sublet_e2e::prelude::*;
 
 use crate::ingress::{PUBLISHED, ingress, run_traefik};
-use crate::stage::{fetch, until_serves};
-use crate::support::web_service;
+use crate::support::{fetch, until_serves, web_service};
 
 async fn helm(space: &Space, arguments: &[&str]) -> Result<()> {
     let mut command = space.cluster.command("helm");

@@ -8,8 +8,7 @@ use futures::future::join_all;
 use sublet_core::json::merge;
 use sublet_e2e::prelude::*;
 
-use crate::stage::{copy_name, create_for, refusal};
-use crate::support::{ephemeral, until_answer, web_service};
+use crate::support::{copy_name, create_for, ephemeral, refusal, until_answer, web_service};
 
 const CERTIFICATE: Resource = Resource::new("cert-manager.io/v1", "Certificate", "certificates");
 const ISSUER: Resource = Resource::new("cert-manager.io/v1", "ClusterIssuer", "clusterissuers");

@@ -4,8 +4,7 @@
 
 use sublet_e2e::prelude::*;
 
-use crate::stage::{claim, until_quiet, until_serves};
-use crate::support::web_service;
+use crate::support::{claim, until_quiet, until_serves, web_service};
 
 async fn runs_a_workload_and_falls_quiet(minor: &str) -> Result<()> {
     let output = tokio::process::Command::new("local-host").arg("versions").output().await?;

@@ -2,7 +2,7 @@
 
 use sublet_e2e::prelude::*;
 
-use crate::stage::{claim, copy_name, define, refusal};
+use crate::support::{claim, copy_name, define, refusal};
 
 const SNAPSHOT: Resource = Resource::new("snapshot.storage.k8s.io/v1", "VolumeSnapshot", "volumesnapshots");
 

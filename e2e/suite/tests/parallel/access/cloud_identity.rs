@@ -4,8 +4,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use sublet_e2e::prelude::*;
 
 use super::confined;
-use crate::stage::oversized;
-use crate::support::Hook;
+use crate::support::{Hook, oversized};
 
 /// The annotation that the webhook fixture acts on.
 pub const ROLE_NAME: &str = "cloud.sublet.test/role";

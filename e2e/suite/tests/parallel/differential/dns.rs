@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use sublet_e2e::prelude::*;
 
 use super::{Legend, ZONE, compare, environment, events, hosts, outline, resolver};
-use crate::stage::copy_name;
-use crate::support::web_service;
+use crate::support::{copy_name, web_service};
 
 /// The answers that a pod gets to `nslookup QUERY`, once there are `count` of them.
 async fn lookup(space: &Space, client: &str, query: &str, count: usize) -> Result<BTreeSet<String>> {

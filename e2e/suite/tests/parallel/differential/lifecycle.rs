@@ -3,7 +3,7 @@
 use sublet_e2e::prelude::*;
 
 use super::{compare, events, outline};
-use crate::stage::{oversized, until_serves};
+use crate::support::{oversized, until_serves};
 
 const GATE: &str = "example.com/admitted";
 

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use sublet_e2e::prelude::*;
 
 use super::{ZONE, compare};
-use crate::stage::{create_for, granted, oversized};
+use crate::support::{create_for, granted, oversized};
 
 /// The zone of a pod's node, or the reason that it has none.
 async fn zone(space: &Space, name: &str) -> Result<String> {

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use sublet_e2e::prelude::*;
 
 use super::{ZONE, compare};
-use crate::stage::{fetch, until_serves};
-use crate::support::web_service;
+use crate::support::{fetch, until_serves, web_service};
 
 /// The fields of a Service that are the same wherever it is made.
 const SETTINGS: &[&str] = &[

@@ -3,7 +3,7 @@
 use sublet_e2e::prelude::*;
 
 use super::{compare, events};
-use crate::stage::claim;
+use crate::support::claim;
 
 /// Changes to a pod that mount a volume at `/mnt`.
 fn mounting(mut volume: Value) -> Value {

@@ -125,7 +125,7 @@ impl Operator {
                 Some(record) => written.lock().insert(node.name().to_owned(), record.tenant),
                 None => written.lock().remove(node.name()),
             };
-            node_queue.add(Chore::Node(node.name().to_owned()), 1);
+            node_queue.add(Chore::Node(node.name().to_owned()), 2);
         });
         let all = |resource, keep, listener| Cache::new(resource, "", "", keep, listener);
         let mut caches = vec![

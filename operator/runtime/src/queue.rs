@@ -12,8 +12,7 @@ use tokio::time::Instant;
 pub const LANES: usize = 3;
 /// Every so many turns the oldest task goes first, so that no lane starves.
 const FAIR_TURN: u64 = 32;
-/// The last lane waits for a lull of this length in the others, since its work would take processor time from theirs.
-const LULL: Duration = Duration::from_millis(100);
+/// The last lane waits no longer than this for a lull.
 const LULL_PATIENCE: Duration = Duration::from_secs(20);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LAST_RETRY: Duration = Duration::from_secs(10);
@@ -35,6 +34,7 @@ struct State<T> {
     turn: u64,
     /// When a task was last taken from a lane other than the last.
     busy_at: Option<Instant>,
+    lull: Duration,
 }
 
 impl<T: Clone + Hash + Ord> State<T> {
@@ -51,7 +51,7 @@ impl<T: Clone + Hash + Ord> State<T> {
     /// Until when the last lane's first task is to wait.
     fn held_until(&self) -> Option<Instant> {
         let (_, since) = self.lanes[LANES - 1].front()?;
-        Some((self.busy_at? + LULL).min(*since + LULL_PATIENCE))
+        Some((self.busy_at? + self.lull).min(*since + LULL_PATIENCE))
     }
 
     fn pop(&mut self, now: Instant) -> Option<(T, Duration)> {
@@ -123,12 +123,20 @@ impl<T> Default for Queue<T> {
             failures: HashMap::new(),
             turn: 0,
             busy_at: None,
+            lull: Duration::ZERO,
         };
         Self { state: Mutex::new(state), wake: Notify::new() }
     }
 }
 
 impl<T: Clone + Hash + Ord> Queue<T> {
+    /// The last lane waits for a lull of this length in the others, so that it takes no processor time from them.
+    pub fn with_lull(lull: Duration) -> Self {
+        let mut queue = Self::default();
+        queue.state.get_mut().lull = lull;
+        queue
+    }
+
     pub fn add(&self, task: T, lane: usize) {
         self.state.lock().add(task, lane);
         self.wake.notify_one();
@@ -215,13 +223,15 @@ mod tests {
 
     use super::*;
 
+    const LULL: Duration = Duration::from_millis(100);
+
     fn take(queue: &Queue<&'static str>) -> Option<&'static str> {
         queue.next().now_or_never().map(|(task, _)| task)
     }
 
     #[tokio::test]
     async fn a_task_waits_once_in_the_best_lane_asked_for() {
-        let queue = Queue::default();
+        let queue = Queue::with_lull(LULL);
         for (task, lane) in [("event", 2), ("status", 1), ("pod", 2), ("pod", 0), ("pod", 1)] {
             queue.add(task, lane);
         }
@@ -242,7 +252,7 @@ mod tests {
 
     /// How long a task of this lane waits, while one of the first lane comes every 10 ms.
     fn wait_behind_busy_lane(lane: usize) -> Duration {
-        let queue = Queue::default();
+        let queue = Queue::with_lull(LULL);
         queue.add("later", lane);
         let began = Instant::now();
         let is_served = |waited: &Duration| {

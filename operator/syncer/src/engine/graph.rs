@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -17,6 +18,8 @@ use super::repeats::Repeats;
 
 /// The source of reads that are of topics, not of a cache.
 const TOPICS: usize = usize::MAX;
+/// Events are retold once nothing else has been planned for this long.
+const LULL: Duration = Duration::from_millis(100);
 
 /// One key of one kind.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -73,7 +76,7 @@ impl Graph {
             kinds,
             hasher: RandomState::new(),
             state: Mutex::default(),
-            queue: Queue::default(),
+            queue: Queue::with_lull(LULL),
             news: Notify::new(),
         }
     }

@@ -107,7 +107,8 @@ async fn examine(
     let overdue = copy.label(names::OVERDUE).is_some();
     let mirrors = operator.list(BUDGET, copy.namespace());
     let Some(hold) = drain::hold(copy, &mirrors, now) else { return Ok(None) };
-    if let Some(patch) = drain::mark_held(copy, None, now) {
+    // On a node too busy to stop pods in time, every copy is late. Without a limit, none needs a clock.
+    if let Some(patch) = drain::mark_held(copy, None, now).filter(|_| deadline.is_some() || !copy.is_terminating()) {
         operator.api.merge(&address, &patch).await?;
     }
     if deadline.is_some_and(|deadline| deadline <= now) && !overdue {

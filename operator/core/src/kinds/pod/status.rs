@@ -97,9 +97,11 @@ fn keep_tenants_conditions(pod: &Value, status: &mut Value) {
         let place = hosts.iter().position(|condition| condition["type"] == own["type"]);
         let hosts_own = place.map(|place| &hosts[place]);
         let stays = match own.text("type") {
-            DISRUPTION => {
-                hosts_own.is_none_or(|hosts| hosts.time("lastTransitionTime") <= own.time("lastTransitionTime"))
-            }
+            // An eviction on the host is made in the tenant first.
+            DISRUPTION => hosts_own.is_none_or(|hosts| {
+                hosts.pick(&["status", "reason"]) == own.pick(&["status", "reason"])
+                    || hosts.time("lastTransitionTime") <= own.time("lastTransitionTime")
+            }),
             // The binding has written it.
             "PodScheduled" => own["status"] == "True" && hosts_own.is_none_or(|hosts| hosts["status"] == "True"),
             _ => !is_hosts(own),

@@ -1,24 +1,22 @@
 //! A watched resource, held as compact JSON text and parsed when it is read.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use kube::core::{DynamicResourceScope, ObjectMeta};
 use kube_runtime::watcher::{self, Event};
 use miniz_oxide::deflate::compress_to_vec;
 use miniz_oxide::inflate::decompress_to_vec;
 use parking_lot::RwLock;
-use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use sublet_core::json::Json;
 pub use sublet_core::resource::Keep;
-use sublet_core::resource::{Key, Resource};
+use sublet_core::resource::{EVENT, Key, Resource};
 use tokio::sync::watch;
 
 use crate::api::Api;
+use crate::watched::Watched;
 
 /// A watch or a list that has been silent for this long is renewed, which also ends one that has stalled.
 const PATIENCE_SECONDS: u32 = 120;
@@ -53,6 +51,8 @@ pub struct Cache {
 #[derive(Default)]
 struct State {
     entries: BTreeMap<Key, Entry>,
+    /// The sum of the entries' sizes.
+    bytes: usize,
     /// The newest version that the watch has delivered.
     watched: u64,
     failure: Option<String>,
@@ -63,6 +63,8 @@ struct Entry {
     /// Without `resourceVersion`, so that equal text means an unchanged object.
     json: Box<[u8]>,
     compressed: bool,
+    /// Of the whole object, as JSON.
+    size: usize,
 }
 
 impl Entry {
@@ -117,9 +119,14 @@ impl Cache {
         self.state.read().entries.len()
     }
 
-    /// The size of all that is held: as JSON, unless it is compressed.
+    /// The size of all the objects as JSON, however little of each is held.
     pub fn bytes(&self) -> usize {
-        self.state.read().entries.values().map(|entry| entry.json.len()).sum()
+        self.state.read().bytes
+    }
+
+    /// The same, of one object.
+    pub fn size(&self, key: &Key) -> usize {
+        self.state.read().entries.get(key).map_or(0, |entry| entry.size)
     }
 
     pub fn keys(&self) -> Vec<Key> {
@@ -155,12 +162,15 @@ impl Cache {
         for path in ["apiVersion", "kind", "metadata.managedFields", "metadata.resourceVersion"] {
             object.unset(path);
         }
-        match self.keep {
-            Keep::Nothing => return (self.listener)(Notice::Changed(&object)),
-            Keep::Trimmed(trim) => trim(&mut object),
-            Keep::Whole => {}
+        if matches!(self.keep, Keep::Nothing) {
+            return (self.listener)(Notice::Changed(&object));
         }
-        let (json, compressed) = (serde_json::to_vec(&object).unwrap_or_default(), self.compressed);
+        let mut json = serde_json::to_vec(&object).unwrap_or_default();
+        let (size, compressed) = (json.len(), self.compressed);
+        if let Keep::Trimmed(trim) = self.keep {
+            trim(&mut object);
+            json = serde_json::to_vec(&object).unwrap_or_default();
+        }
         let json: Box<[u8]> = if compressed { compress_to_vec(&json, 2) } else { json }.as_slice().into();
         let mut state = self.state.write();
         let held = state.entries.get(&key);
@@ -175,7 +185,8 @@ impl Cache {
             state.watched = state.watched.max(version);
         }
         if !outdated {
-            state.entries.insert(key, Entry { version, json, compressed });
+            let replaced = state.entries.insert(key, Entry { version, json, compressed, size });
+            state.bytes = state.bytes + size - replaced.map_or(0, |entry| entry.size);
             drop(state);
             if changed {
                 (self.listener)(Notice::Changed(&object));
@@ -188,7 +199,7 @@ impl Cache {
         let mut state = self.state.write();
         state.watched = state.watched.max(version);
         if state.entries.get(&key).is_none_or(|held| held.version <= version) {
-            state.entries.remove(&key);
+            state.bytes -= state.entries.remove(&key).map_or(0, |entry| entry.size);
             drop(state);
             (self.listener)(Notice::Removed(last));
         }
@@ -196,7 +207,10 @@ impl Cache {
 
     /// kube's watcher announces no removal for what vanished between two lists.
     fn finish_list(&self, listed: &HashSet<Key>) {
-        let vanished: Vec<_> = self.state.write().entries.extract_if(.., |key, _| !listed.contains(key)).collect();
+        let mut state = self.state.write();
+        let vanished: Vec<_> = state.entries.extract_if(.., |key, _| !listed.contains(key)).collect();
+        state.bytes -= vanished.iter().map(|(_, entry)| entry.size).sum::<usize>();
+        drop(state);
         for (_, entry) in vanished {
             (self.listener)(Notice::Removed(&entry.parse()));
         }
@@ -271,7 +285,9 @@ impl Cache {
             "" => kube::Api::<Watched<METADATA>>::all_with(api.client.clone(), &self.resource),
             namespace => kube::Api::namespaced_with(api.client.clone(), namespace, &self.resource),
         };
-        let config = watcher::Config::default().labels(&self.labels).timeout(self.patience_seconds).page_size(100);
+        // A page is held whole. Events are small, and come from etcd, which counts all that are left for each page.
+        let page = if self.resource == EVENT { 500 } else { 100 };
+        let config = watcher::Config::default().labels(&self.labels).timeout(self.patience_seconds).page_size(page);
         let unwrap = |event: Event<Watched<METADATA>>| match event {
             Event::Init => Event::Init,
             Event::InitApply(watched) => Event::InitApply(watched.object),
@@ -288,55 +304,6 @@ enum Source {
     List,
     Watch,
     Reply,
-}
-
-/// Any object, with just the typed metadata that kube's watcher reads. No object can fail to parse as this.
-#[derive(Clone, Debug)]
-struct Watched<const METADATA: bool> {
-    meta: ObjectMeta,
-    object: Value,
-}
-
-impl<'de, const METADATA: bool> Deserialize<'de> for Watched<METADATA> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut object = Value::deserialize(deserializer)?;
-        object.unset("metadata.managedFields");
-        let resource_version = Some(object.text("metadata.resourceVersion").to_owned());
-        Ok(Self { meta: ObjectMeta { resource_version, ..ObjectMeta::default() }, object })
-    }
-}
-
-impl<const METADATA: bool> kube::Resource for Watched<METADATA> {
-    type DynamicType = Resource;
-    type Scope = DynamicResourceScope;
-
-    fn kind(resource: &Resource) -> Cow<'_, str> {
-        resource.kind.into()
-    }
-
-    fn group(resource: &Resource) -> Cow<'_, str> {
-        resource.group().into()
-    }
-
-    fn version(resource: &Resource) -> Cow<'_, str> {
-        resource.api_version.rsplit('/').next().unwrap_or_default().into()
-    }
-
-    fn plural(resource: &Resource) -> Cow<'_, str> {
-        resource.plural.into()
-    }
-
-    fn metadata_api() -> bool {
-        METADATA
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.meta
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.meta
-    }
 }
 
 #[cfg(test)]
@@ -385,8 +352,22 @@ mod tests {
             }
         }
         assert_eq!(small.list(""), plain.list(""));
-        assert!(small.bytes() < plain.bytes() / 2);
+        let held = |cache: &Cache| cache.state.read().entries[&Key::new("ns", "a")].json.len();
+        assert!(held(&small) < held(&plain) / 2);
         assert_eq!(*notices.lock(), ["changed a"]);
+    }
+
+    #[test]
+    fn what_is_trimmed_away_still_counts_until_its_object_has_gone() {
+        let cache = Cache { keep: Keep::Trimmed(|pod| drop(pod.unset("status"))), ..cache().0 };
+        for (name, version, length) in [("a", 1, 900), ("a", 2, 100), ("b", 3, 200), ("c", 4, 300)] {
+            cache.store(pod(name, version, &"x".repeat(length)), Source::Watch);
+        }
+        let frame = r#"{"metadata":{"name":"a","namespace":"ns"},"status":""}"#.len();
+        assert_eq!((cache.bytes(), cache.size(&Key::new("ns", "a"))), (3 * frame + 600, frame + 100));
+        cache.remove(&pod("a", 5, ""));
+        cache.finish_list(&HashSet::from([Key::new("ns", "b")]));
+        assert_eq!(cache.bytes(), frame + 200);
     }
 
     #[test]

@@ -9,3 +9,4 @@ pub mod metrics;
 pub mod process;
 pub mod queue;
 pub mod server;
+mod watched;

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::json::{Json, merge};
-use crate::resource::{Key, Resource};
+use crate::resource::{Key, Resource, SECRET};
 use crate::sync::{Context, Kind, Side, Watch, copy};
 
 /// The host's controllers would fill these with the host's own credentials, or act on them.
@@ -17,7 +17,9 @@ pub fn kind(resource: Resource) -> Kind {
             copy::keep(cx, resource, key, |_, _, _| Ok(None));
         }
     };
-    let watches = [Watch::changes(Side::Tenant, resource), Watch::copies(resource)];
+    let copies = Watch::copies(resource);
+    let copies = if resource == SECRET { copies.trimmed(super::pod::token::trim) } else { copies };
+    let watches = [Watch::changes(Side::Tenant, resource), copies];
     Kind { subject: Some(resource), ..Kind::new(resource.kind, watches, plan) }
 }
 
@@ -41,7 +43,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::resource::{CONFIG_MAP, DEFINITION, Keep, SECRET};
+    use crate::resource::{CONFIG_MAP, DEFINITION, Keep};
     use crate::sync::Topic;
     use crate::testing::World;
 

@@ -49,20 +49,18 @@ impl Engine<'_> {
     /// The size of the object after the write.
     fn weigh(&self, address: &Address, verb: &Verb) -> Result<usize, String> {
         let cache = self.cache(Side::Host, address.resource).map(|(_, _, cache)| cache);
-        let current = || cache.and_then(|cache| cache.get(&address.key)).unwrap_or_default();
+        let held = cache.map_or(0, |cache| cache.size(&address.key));
         let (before, after) = match verb {
             Verb::Delete { .. } => return Ok(0),
             Verb::Create(object) => (None, size(object)),
             Verb::Merge(patch) => {
-                let mut object = current();
-                let before = size(&object);
-                merge(&mut object, patch);
-                (Some(before), size(&object))
+                // The cache may hold only a part of the object.
+                let mut part = cache.and_then(|cache| cache.get(&address.key)).unwrap_or_default();
+                let before = size(&part);
+                merge(&mut part, patch);
+                (Some(held), (held + size(&part)).saturating_sub(before))
             }
-            Verb::MergeLists(patch) => {
-                let before = size(&current());
-                (Some(before), before + size(patch))
-            }
+            Verb::MergeLists(patch) => (Some(held), held + size(patch)),
         };
         let mut tally = self.tally.lock();
         if tally.counted_at.is_none_or(|counted_at| counted_at.elapsed() > RECOUNT) {

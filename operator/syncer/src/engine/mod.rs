@@ -105,17 +105,19 @@ impl<'a> Engine<'a> {
                 .for_each(|key| self.graph.queue.add(Task::new(index, key.clone()), Lane::Spec as usize));
         }
         let tasks: Vec<_> = std::iter::from_fn(|| self.graph.queue.next().now_or_never()).collect();
-        for (task, _) in &tasks {
-            let pass = Pass::new(self, task);
+        for (task, _) in tasks {
+            let pass = Pass::new(self, &task);
             let plan = pass.plan(&self.kinds[task.kind()].plan);
-            self.graph.state(task, plan.facts);
+            // One with nothing to do is planned again only if what it read changes, a later plan's facts included.
+            if !plan.chains.is_empty() || !plan.events.is_empty() || pass.has_loose_ends() {
+                self.graph.queue.add(task.clone(), Lane::Status as usize);
+            }
+            self.graph.state(&task, plan.facts);
             pass.finish();
+            self.graph.queue.done(task, plan.wake_after.map_or(Next::Rest, Next::After));
             tokio::task::consume_budget().await;
         }
-        for (task, _) in tasks {
-            self.graph.queue.add(task.clone(), Lane::Status as usize);
-            self.graph.queue.done(task, Next::Rest);
-        }
+        metrics::set(&DEPTH, &[], self.graph.queue.depth());
     }
 
     async fn work(&self) {

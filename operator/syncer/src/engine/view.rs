@@ -75,6 +75,11 @@ impl<'a> Pass<'a> {
         Ok(answer.ok())
     }
 
+    /// Whether the plan lacked something that has to be fetched, or there is a departed copy to forget.
+    pub fn has_loose_ends(&self) -> bool {
+        !self.notes.lock().missing.is_empty() || self.departed.is_some()
+    }
+
     pub fn went_unanswered(&self) -> bool {
         self.notes.lock().unanswered
     }

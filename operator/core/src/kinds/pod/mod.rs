@@ -31,9 +31,19 @@ use crate::sync::{Context, Kind, Scope, Side, Topic, Verb, Watch, copy};
 pub fn kind() -> Kind {
     let labels_only =
         |namespace: &mut Value| *namespace = namespace.pick(&["metadata.name", "metadata.uid", "metadata.labels"]);
-    Kind { refused: status::unscheduled, ..Kind::copied(POD, plan) }
-        .watching(Watch::new(Side::Tenant, NAMESPACE).trimmed(labels_only))
-        .watching(Watch { scope: Scope::Workloads, ..Watch::new(Side::Host, DAEMON_SET) })
+    let watches = [
+        Watch::each(Side::Tenant, POD),
+        Watch::copies(POD).trimmed(trim_copy),
+        Watch::new(Side::Tenant, NAMESPACE).trimmed(labels_only),
+        Watch { scope: Scope::Workloads, ..Watch::new(Side::Host, DAEMON_SET) },
+    ];
+    Kind { refused: status::unscheduled, subject: Some(POD), ..Kind::new(POD.kind, watches, plan) }
+}
+
+/// Most of a copy's spec is fixed at its creation, and never read again.
+fn trim_copy(copy: &mut Value) {
+    let read = ["activeDeadlineSeconds", "ephemeralContainers", "hostNetwork", "nodeName", "tolerations"];
+    copy.map_mut("spec").retain(|field, _| read.contains(&field.as_str()));
 }
 
 pub fn node_name(pod: &Value) -> &str {

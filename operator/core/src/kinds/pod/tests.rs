@@ -47,7 +47,11 @@ impl Scene {
 
     fn edit(&mut self, side: Side, patch: &Value) {
         let place = self.place(side);
-        merge(self.world.objects.get_mut(&place).unwrap(), patch);
+        let object = self.world.objects.get_mut(&place).unwrap();
+        merge(object, patch);
+        if side == Side::Host {
+            trim_copy(object);
+        }
     }
 
     fn remove(&mut self, side: Side) -> Option<Value> {
@@ -132,6 +136,21 @@ fn the_hosts_collection_of_a_finished_copy_keeps_the_tenants_pod() {
     assert_eq!(scene.writes(), ["tenant merge Pod/status"]);
     scene.edit(Side::Tenant, &json!({"status": {"phase": "Succeeded"}}));
     assert_eq!(scene.writes(), NOTHING);
+}
+
+#[test]
+fn the_hosts_later_disruption_is_carried_up_only_if_it_has_another_cause() {
+    let disrupted = |reason, time| {
+        let condition =
+            json!({"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": time});
+        json!({"status": {"conditions": [condition]}})
+    };
+    let mut scene = Scene::running();
+    scene.edit(Side::Tenant, &disrupted("EvictionByEvictionAPI", "2027-01-01T00:01:00Z"));
+    scene.edit(Side::Host, &disrupted("EvictionByEvictionAPI", "2027-01-01T00:01:01Z"));
+    assert_eq!(scene.writes(), NOTHING);
+    scene.edit(Side::Host, &disrupted("TerminationByKubelet", "2027-01-01T00:01:01Z"));
+    assert_eq!(scene.writes(), ["tenant merge Pod/status"]);
 }
 
 fn altered(index: usize) -> impl Strategy<Value = Altered> {

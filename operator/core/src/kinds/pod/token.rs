@@ -12,6 +12,7 @@ use crate::resource::{Key, POD, SECRET, SERVICE_ACCOUNT};
 use crate::sync::{Context, Side};
 
 const SOURCES: &str = "volumes[].projected.sources[]";
+const ROLE: &str = "token";
 const RENEW_AT: &str = "sublet.dev/renew-at";
 const GENERATION: &str = "sublet.dev/key-generation";
 const LONGEST_USE: Duration = Duration::from_hours(24);
@@ -19,6 +20,13 @@ const LONGEST_USE: Duration = Duration::from_hours(24);
 /// It has the pod's UID in it, so that no later pod of the same name can mount these tokens.
 pub fn secret_name(pod: &Value) -> HostName {
     HostName::beside(&Key::of(pod), &format!("token/{}", pod.uid()))
+}
+
+/// Drops the tokens from a host Secret that holds them. They are only ever replaced whole.
+pub fn trim(secret: &mut Value) {
+    if secret.label(names::ROLE) == Some(ROLE) {
+        secret.unset("data");
+    }
 }
 
 pub fn redirect(pod: &Value, spec: &mut Value) {
@@ -62,7 +70,7 @@ pub fn keep(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     let shortest = sources.iter().map(|source| seconds(source)).min().unwrap_or_default();
     let mut wanted = json!({
         "metadata": {
-            "labels": {names::TENANT: cx.settings.id, names::NAMESPACE: pod.namespace(), names::ROLE: "token"},
+            "labels": {names::TENANT: cx.settings.id, names::NAMESPACE: pod.namespace(), names::ROLE: ROLE},
             "annotations": {RENEW_AT: timestamp(cx.now + Duration::from_secs(shortest / 5 * 4).min(LONGEST_USE))},
             "ownerReferences": [POD.owner(copy.name(), copy.uid(), false)],
         },

@@ -1,4 +1,4 @@
-//! What ten thousand running pods cost the syncer. They are on simulated nodes, and this takes long, so it is run once.
+//! What ten thousand running pods cost the syncer. They are on simulated nodes.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use super::figures::{CROWD_CATCH_UP, CROWD_SYNCER, CROWD_WRITES, Sample};
 use super::nodes::{heartbeats, name};
 use super::pods::seconds_to_recover;
 use super::process::syncer_memory;
-use super::stage::{Stage, remove, settle};
+use super::stage::{Stage, remove, replace_syncer, settle};
 use super::watch::{BATCH, INDEX, Watch};
 use crate::{BUSYBOX, Cluster, Space, Tenant, fake_node, pod, unique, within};
 
@@ -36,10 +36,18 @@ pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
         .await?;
         fill(&tenant, &space, batch).await?;
         settle(&tenant).await?;
-        let memory = CROWD_SYNCER.alone(syncer_memory(&tenant).await?);
-        let catch_up = CROWD_CATCH_UP.alone(seconds_to_recover(&tenant).await?);
-        settle(&tenant).await?;
-        anyhow::Ok(vec![memory, catch_up, CROWD_WRITES.alone(tenant.writes().await?)])
+        let mut samples = Vec::new();
+        for run in 0..stage.runs {
+            // After a second crash the kubelet would back off.
+            if run > 0 {
+                replace_syncer(&tenant).await?;
+            }
+            samples.push(CROWD_SYNCER.alone(syncer_memory(&tenant).await?));
+            samples.push(CROWD_CATCH_UP.alone(seconds_to_recover(&tenant).await?));
+            settle(&tenant).await?;
+            samples.push(CROWD_WRITES.alone(tenant.writes().await?));
+        }
+        anyhow::Ok(samples)
     };
     tokio::select! {
         samples = Box::pin(measured) => samples,
@@ -69,6 +77,7 @@ async fn fill(tenant: &Tenant, space: &Space, batch: &str) -> Result<()> {
         })
         .await?;
         ready.all(first..first + WAVE).await?;
+        println!("{} of {PODS} pods are Ready", first + WAVE);
     }
     Ok(())
 }

@@ -116,6 +116,10 @@ pub async fn settle(tenant: &Tenant) -> Result<()> {
 pub async fn renew_syncer(tenant: &Tenant) -> Result<()> {
     // The Events of deleted pods would stay for an hour.
     tenant.host.api.call(Method::DELETE, &EVENT.path(&tenant.id), "application/json", &Value::Null).await?;
+    replace_syncer(tenant).await
+}
+
+pub async fn replace_syncer(tenant: &Tenant) -> Result<()> {
     remove(&tenant.host, &POD.of(&tenant.syncer_pod().await?)).await?;
     tenant.until_ready().await?;
     settle(tenant).await

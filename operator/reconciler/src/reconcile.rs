@@ -18,27 +18,29 @@ use sublet_runtime::queue::Next;
 use crate::apply::{Applier, Failure};
 use crate::concerns::{self, Findings};
 use crate::objects::{self, Host, Wanted, control_plane, syncer};
-use crate::operator::Operator;
+use crate::operator::{Chore, Operator};
 use crate::status::{self, Outcome};
 use crate::tenant::{Surroundings, Tenant, class_name};
 use crate::{causes, deletion};
 
 /// Leases, certificates and the host's classes are looked at this often. A quiet pass makes no request.
 const PERIOD: Duration = Duration::from_secs(10);
-/// A sleeper is looked at less often when there are many tenants: after this much for each, up to a limit.
+/// One that sleeps or waits for a turn is looked at less often among many: after this much for each, up to a limit.
 const PERIOD_A_TENANT: Duration = Duration::from_millis(60);
 const LONGEST_PERIOD: Duration = Duration::from_mins(1);
 const UNSETTLED_PERIOD: Duration = Duration::from_secs(2);
 
 pub async fn cluster(operator: &Operator, key: &Key) -> Result<Next> {
     let address = VIRTUAL_CLUSTER.keyed(key);
+    let call = |next: Option<Key>| next.into_iter().for_each(|next| operator.queue.add(Chore::Cluster(next), 1));
     let Some(mut cluster) = operator.get(&address) else {
         operator.notes.lock().remove(key);
-        operator.rollouts.give_back(key);
+        call(operator.starts.leave(key));
+        call(operator.rollouts.leave(key));
         return deletion::sweep(operator, key).await;
     };
     if cluster.is_terminating() {
-        operator.starts.give_back(key);
+        call(operator.starts.leave(key));
         return deletion::run(operator, &cluster).await;
     } else if !deletion::is_guarded(&cluster) {
         let mut patch = guarded(&cluster, cluster.pick(&["metadata.finalizers"]));
@@ -65,18 +67,22 @@ pub async fn cluster(operator: &Operator, key: &Key) -> Result<Next> {
     };
     let settled = status::report(operator, &cluster, &outcome, &health, findings).await?;
     if settled {
-        operator.rollouts.give_back(key);
+        call(operator.rollouts.give_back(key));
     }
     // On a busy node the controller manager gives up waiting for its API server, and is started again.
     let is_stuck = |problem: Problem| !["Starting", "Crashing"].contains(&problem.reason.as_str());
     if settled || health.control_plane.is_some_and(is_stuck) || !matches!(outcome, Outcome::Applied) {
-        operator.starts.give_back(key);
+        call(operator.starts.give_back(key));
     }
-    let period = if cluster.holds(ASLEEP) { sleepers_period(operator) } else { PERIOD };
-    Ok(Next::After(if settled { period } else { UNSETTLED_PERIOD }))
+    Ok(Next::After(match outcome {
+        Outcome::Queued => idlers_period(operator),
+        _ if !settled => UNSETTLED_PERIOD,
+        _ if cluster.holds(ASLEEP) => idlers_period(operator),
+        _ => PERIOD,
+    }))
 }
 
-fn sleepers_period(operator: &Operator) -> Duration {
+fn idlers_period(operator: &Operator) -> Duration {
     let tenants = u32::try_from(operator.count(VIRTUAL_CLUSTER)).unwrap_or(u32::MAX);
     PERIOD_A_TENANT.saturating_mul(tenants).clamp(PERIOD, LONGEST_PERIOD)
 }

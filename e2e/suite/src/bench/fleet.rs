@@ -18,6 +18,7 @@ use super::stage::{Stage, remove};
 use super::wake::sleep_request;
 use crate::{Cluster, OPERATOR_NAMESPACE, Space, within};
 
+const OPERATORS: Filter<'static> = Filter { labels: "app.kubernetes.io/component=operator", fields: "" };
 const AWAKE: u32 = 25;
 const SLEEPING: u32 = 1000;
 /// A cycle mostly waits, so this many go side by side.
@@ -30,25 +31,50 @@ const PATIENCE: Duration = Duration::from_mins(30);
 const AFTERMATH: Duration = Duration::from_secs(15);
 
 pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
-    let cores = u32::try_from(std::thread::available_parallelism()?.get())?;
-    let floor = cost_of_a_start(stage).await? * f64::from(AWAKE) / f64::from(cores);
+    let cores = f64::from(u32::try_from(std::thread::available_parallelism()?.get())?);
+    let empty = load_at_rest(stage).await?;
+    let start = cost_of_a_start(stage, empty).await?;
     let (space, began) = (stage.host.space("fleet").await?, Instant::now());
-    populate(&space, AWAKE, &json!({"spec": stage.spec}), "Ready").await?;
     stage.afterwards(clear(stage.host.clone(), space.name.clone()));
-    Ok(vec![FLEET_READY.alone(began.elapsed().as_secs_f64()).above(floor)])
+    populate(&space, AWAKE, &json!({"spec": stage.spec}), "Ready").await?;
+    let seconds = began.elapsed().as_secs_f64();
+    let each = (load_at_rest(stage).await? - empty) / f64::from(AWAKE);
+    println!("A start takes {start:.1} s of a core. At rest the host takes {empty:.2} cores, and a tenant {each:.3}");
+    Ok(vec![FLEET_READY.alone(seconds).above(least_seconds(start, cores - empty, each))])
+}
+
+/// Each start has the cores that the tenants before it leave, if any are left.
+fn least_seconds(start: f64, cores: f64, each: f64) -> Option<f64> {
+    let left = (0..AWAKE).map(|running| cores - each * f64::from(running));
+    left.map(|left| (left > 0.0).then_some(start / left)).sum()
+}
+
+/// The cores that all processes but Sublet's take, once they have calmed down.
+async fn load_at_rest(stage: &Stage) -> Result<f64> {
+    sleep(AFTERMATH).await;
+    let own = own_processes(stage, Filter::ALL).await?;
+    let (before, began) = (time_of_others(&own)?, Instant::now());
+    sleep(AFTERMATH).await;
+    Ok((time_of_others(&own)? - before) / began.elapsed().as_secs_f64())
 }
 
 /// The seconds of processor time that one tenant takes to turn Ready, in all processes but Sublet's.
-async fn cost_of_a_start(stage: &Stage) -> Result<f64> {
-    let operators = operators(stage).await?;
-    let others = || anyhow::Ok(machine_time()? - operators.iter().map(Process::processor_time).sum::<Result<f64>>()?);
-    let before = others()?;
+async fn cost_of_a_start(stage: &Stage, load_at_rest: f64) -> Result<f64> {
+    let operators = own_processes(stage, OPERATORS).await?;
+    let (before, began) = (time_of_others(&operators)?, Instant::now());
     let tenant = stage.request_tenant().await?;
     tenant.until_ready().await?;
-    let spent = others()? - before;
-    let syncer = Process::all_of(&tenant.syncer_pod().await?).await?;
-    let syncer = syncer.iter().map(Process::processor_time).sum::<Result<f64>>()?;
+    let spent = time_of_others(&operators)? - before - load_at_rest * began.elapsed().as_secs_f64();
+    let syncer = processor_time(&Process::all_of(&tenant.syncer_pod().await?).await?)?;
     remove(&stage.host, &tenant.address).await.and(Ok(spent - syncer))
+}
+
+fn time_of_others(own: &[Process]) -> Result<f64> {
+    Ok(machine_time()? - processor_time(own)?)
+}
+
+fn processor_time(processes: &[Process]) -> Result<f64> {
+    processes.iter().map(Process::processor_time).sum()
 }
 
 pub async fn sleepers(stage: &Stage) -> Result<Vec<Sample>> {
@@ -133,14 +159,26 @@ async fn clear(host: Cluster, namespace: String) -> Result<()> {
     .await
 }
 
-async fn operators(stage: &Stage) -> Result<Vec<Process>> {
-    let filter = Filter::labels("app.kubernetes.io/component=operator");
-    let processes = Process::all_in(&stage.host.api.list(POD, OPERATOR_NAMESPACE, filter).await?).await?;
+/// Of the operators and the syncers, whichever `filter` selects.
+async fn own_processes(stage: &Stage, filter: Filter<'_>) -> Result<Vec<Process>> {
+    let pods = stage.host.api.list(POD, OPERATOR_NAMESPACE, filter).await?;
+    let processes = Process::all_in(pods.iter().filter(|pod| !pod.is_terminating())).await?;
     ensure!(!processes.is_empty(), "no operator runs");
     Ok(processes)
 }
 
 /// Of each replica, in MiB.
 async fn operator_memory(stage: &Stage) -> Result<Vec<f64>> {
-    operators(stage).await?.iter().map(Process::memory).collect()
+    own_processes(stage, OPERATORS).await?.iter().map(Process::memory).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_floor_counts_the_tenants_that_run_already() {
+        let floor = |each| least_seconds(8.0, 2.0, each).map(f64::round);
+        assert_eq!([0.0, 0.04, 0.1].map(floor), [Some(100.0), Some(137.0), None]);
+    }
 }

@@ -107,6 +107,8 @@ fn pod_spec(tenant: &Tenant<'_>) -> Value {
         "env": [
             workload::field_variable("SUBLET_PAUSED", &format!("metadata.annotations['{PAUSED}']")),
             workload::field_variable("POD_NAME", "metadata.name"),
+            // A parsed pod is hundreds of small blocks, and the allocator keeps only seven of a size at hand.
+            {"name": "GLIBC_TUNABLES", "value": "glibc.malloc.tcache_count=512"},
         ],
         "ports": [{"name": "kubelet", "containerPort": SYNCER_PORT}, {"name": "metrics", "containerPort": HEALTH_PORT}],
         "resources": tenant.class.sync.resources.as_ref().map_or(resources, |set| json!(set)),

@@ -62,8 +62,12 @@ pub fn translate(cx: &Context<'_>, pod: &Value, copy: &Value, updated: bool) -> 
         status.unset("observedGeneration");
         status.visit("conditions[]", &mut |condition| drop(condition.unset("observedGeneration")));
     } else {
-        let generation = pod.at(if updated { "metadata.generation" } else { "status.observedGeneration" });
-        copy::restate_generations(&mut status, &json!({"metadata": {"generation": generation}}), copy);
+        // A deletion is a generation, which one side has before the other.
+        let ahead = |one: &Value, other: &Value| i64::from(one.is_terminating() && !other.is_terminating());
+        let shared = |one: &Value, other| one.int("metadata.generation").map(|own| own - ahead(one, other));
+        let tenants = if updated { shared(pod, copy) } else { pod.int("status.observedGeneration") };
+        let [pod, copy] = [tenants, shared(copy, pod)].map(|number| json!({"metadata": {"generation": number}}));
+        copy::restate_generations(&mut status, &pod, &copy);
     }
     keep_tenants_conditions(pod, &mut status);
     status

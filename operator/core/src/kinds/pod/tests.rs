@@ -153,6 +153,24 @@ fn the_hosts_later_disruption_is_carried_up_only_if_it_has_another_cause() {
     assert_eq!(scene.writes(), ["tenant merge Pod/status"]);
 }
 
+#[test]
+fn a_deletion_is_observed_when_the_kubelet_has_observed_it_whichever_side_began_it() {
+    let deleted = json!({"metadata": {"generation": 4, "deletionTimestamp": "2027-01-01T00:01:00Z"}});
+    for sides in [[Side::Tenant, Side::Host], [Side::Host, Side::Tenant]] {
+        let mut scene = Scene::running();
+        for side in sides {
+            scene.edit(side, &json!({"metadata": {"generation": 3}, "status": {"observedGeneration": 3}}));
+        }
+        let writes_status = |scene: &Scene| scene.writes().contains(&"tenant merge Pod/status".to_owned());
+        for side in sides {
+            scene.edit(side, &deleted);
+            assert!(!writes_status(&scene), "after {side:?} of {sides:?}");
+        }
+        scene.edit(Side::Host, &json!({"status": {"observedGeneration": 4}}));
+        assert!(writes_status(&scene));
+    }
+}
+
 fn altered(index: usize) -> impl Strategy<Value = Altered> {
     (labels(), labels(), any::<bool>()).prop_map(move |(mut host_labels, added, tainted)| {
         let name = format!("node{index}");

@@ -58,6 +58,13 @@ impl Cluster {
         Ok(stdout.into_owned())
     }
 
+    /// Helm's output. If it fails, the error holds why.
+    pub async fn helm(&self, arguments: &[&str]) -> Result<String> {
+        let output = self.command("helm").args(arguments).output().await.context("cannot start helm")?;
+        ensure!(output.status.success(), "helm {}: {}", arguments.join(" "), String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
     /// An object that must exist.
     pub async fn get(&self, address: &Address) -> Result<Value> {
         self.api.get(address).await?.with_context(|| format!("{address} does not exist"))

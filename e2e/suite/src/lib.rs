@@ -19,6 +19,7 @@ pub use space::{Space, WEB, pod};
 pub use tenant::Tenant;
 pub use wait::{eventually, throughout, within};
 
+pub const CHART: &str = "../../charts/sublet";
 pub const OPERATOR_NAMESPACE: &str = "sublet-system";
 pub const BUSYBOX: &str = "busybox:1.35";
 /// Holds `e2e/fixture` as its entrypoint, and busybox.

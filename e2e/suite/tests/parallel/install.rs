@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use sublet_core::json::difference;
 use sublet_e2e::prelude::*;
 
-const CHART: &str = "../../charts/sublet";
 const CONFIG: &str = "../../config";
 
 /// The objects of a YAML stream, by kind and name.
@@ -16,11 +15,8 @@ pub fn objects(yaml: &str) -> Result<BTreeMap<String, Value>> {
 }
 
 pub async fn helm_template(host: &Cluster, settings: &[&str]) -> Result<String> {
-    let mut helm = host.command("helm");
-    helm.args(["template", "sublet", CHART, "--include-crds", "--namespace", OPERATOR_NAMESPACE]).args(settings);
-    let output = helm.output().await?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8(output.stdout)?)
+    let template = ["template", "sublet", CHART, "--include-crds", "--namespace", OPERATOR_NAMESPACE];
+    host.helm(&[&template, settings].concat()).await
 }
 
 #[tokio::test]

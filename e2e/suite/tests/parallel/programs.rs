@@ -6,11 +6,7 @@ use crate::ingress::{PUBLISHED, ingress, run_traefik};
 use crate::support::{fetch, until_serves, web_service};
 
 async fn helm(space: &Space, arguments: &[&str]) -> Result<()> {
-    let mut command = space.cluster.command("helm");
-    command.args(arguments).args(["--namespace", &space.name, "--wait", "--timeout=2m"]);
-    let output = command.output().await.context("cannot start helm")?;
-    ensure!(output.status.success(), "helm {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(())
+    space.cluster.helm(&[arguments, &["--namespace", &space.name, "--wait", "--timeout=2m"]].concat()).await.map(drop)
 }
 
 #[tokio::test]

@@ -11,4 +11,5 @@ mod operator;
 mod outages;
 mod service_range;
 mod tolerated_taints;
+mod upgrade;
 mod write_back;

@@ -62,15 +62,8 @@ pub async fn everything_runs_restricted(tenant: &Tenant, home: &Space, space: &S
 
 #[tokio::test]
 async fn the_chart_can_leave_every_user_to_the_host() -> Result<()> {
-    let mut helm = Cluster::host().await?.command("helm");
-    helm.args([
-        "template",
-        "sublet",
-        "../../charts/sublet",
-        "--show-only=templates/operator.yaml",
-        "--set=runAsUser=null",
-    ]);
-    let rendered = String::from_utf8(helm.output().await?.stdout)?;
+    let template = ["template", "sublet", CHART, "--show-only=templates/operator.yaml", "--set=runAsUser=null"];
+    let rendered = Cluster::host().await?.helm(&template).await?;
     assert!(rendered.contains("runAsNonRoot: true"), "{rendered}");
     assert!(!rendered.contains("runAsUser") && !rendered.contains("--run-as-user"), "{rendered}");
     Ok(())

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 use sublet_core::resource::POD;
 
 use super::batch::{Batch, Legs, from_clients, oversized, unsynced};
@@ -12,8 +12,8 @@ use crate::Space;
 
 /// Pods in a tenant that its syncer leaves alone, and their twins on the host.
 pub struct Relay<'a> {
-    originals: Batch<'a>,
-    twins: Batch<'a>,
+    pub originals: Batch<'a>,
+    pub twins: Batch<'a>,
 }
 
 impl<'a> Relay<'a> {
@@ -28,11 +28,19 @@ impl<'a> Relay<'a> {
     }
 
     async fn carry_up(&self, index: u32) -> Result<()> {
+        self.carry_verdict(index, &format!("{}-{index}", self.originals.name)).await
+    }
+
+    /// Waits for the scheduler's verdict on a twin, and gives it to this original.
+    pub async fn carry_verdict(&self, index: u32, original: &str) -> Result<()> {
         self.twins.verdicts.one(index).await?;
         let verdict = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
-        let Batch { space, name, .. } = &self.originals;
-        let status = space.at(POD, &format!("{name}-{index}")).part("status");
-        space.cluster.api.merge(&status, &json!({"status": {"conditions": [verdict]}})).await?;
+        self.set_status(original, json!({"conditions": [verdict]})).await
+    }
+
+    pub async fn set_status(&self, original: &str, status: Value) -> Result<()> {
+        let space = self.originals.space;
+        space.cluster.api.merge(&space.at(POD, original).part("status"), &json!({"status": status})).await?;
         Ok(())
     }
 
@@ -56,7 +64,7 @@ impl<'a> Relay<'a> {
         self.clear().await.and(Ok(rates))
     }
 
-    async fn clear(self) -> Result<()> {
+    pub async fn clear(self) -> Result<()> {
         tokio::try_join!(self.originals.clear(), self.twins.clear()).map(drop)
     }
 }

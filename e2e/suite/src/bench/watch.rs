@@ -81,6 +81,11 @@ impl Watch {
         indices.filter_map(|index| seen.get(&index).copied()).max().context("nothing was waited for")
     }
 
+    /// The names of all the batch's objects, numbered or not.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.cache.keys().into_iter().map(|key| key.name)
+    }
+
     pub async fn until_empty(&self) -> Result<()> {
         eventually(&format!("the benchmark's {} are gone", self.cache.resource().plural), async || {
             let left = self.cache.keys().len();
@@ -93,8 +98,9 @@ impl Watch {
 
 /// The benchmark shares its cores with what it measures, so it keeps only what a test reads.
 fn trim(object: &mut Value) {
-    let paths = ["metadata.name", "metadata.labels", "spec.taints", "spec.unschedulable", "status.conditions"];
-    *object = object.pick(&paths);
+    let metadata = ["metadata.name", "metadata.labels", "metadata.deletionTimestamp"];
+    let rest = ["spec.taints", "spec.unschedulable", "status.conditions", "status.phase"];
+    *object = object.pick(&[&metadata[..], &rest].concat());
 }
 
 /// [`eventually`] at a short, even period, for a wait that is itself the figure.

@@ -117,8 +117,10 @@ fn keep_tenants_conditions(pod: &Value, status: &mut Value) {
         }
     }
     conditions.extend(hosts);
+    let held = pod.items("status.conditions");
+    let only_reordered = conditions.len() == held.len() && conditions.iter().all(|condition| held.contains(condition));
     if !conditions.is_empty() {
-        status.set("conditions", conditions);
+        status.set("conditions", if only_reordered { held.to_vec() } else { conditions });
     }
 }
 

@@ -154,6 +154,23 @@ fn the_hosts_later_disruption_is_carried_up_only_if_it_has_another_cause() {
 }
 
 #[test]
+fn the_order_of_conditions_is_worth_no_write() {
+    let with = |kinds: &[&str]| {
+        let conditions: Vec<_> = kinds.iter().map(|kind| json!({"type": kind, "status": "True"})).collect();
+        json!({"status": {"conditions": conditions}})
+    };
+    let mut scene = Scene::running();
+    scene.edit(Side::Host, &with(&["Initialized", "Ready"]));
+    // An eviction, like most controllers, adds its condition at the end.
+    for added in ["DisruptionTarget", "example.com/gate"] {
+        scene.edit(Side::Tenant, &with(&["Initialized", "Ready", added]));
+        assert_eq!(scene.writes(), NOTHING, "after {added}");
+    }
+    scene.edit(Side::Host, &with(&["Ready"]));
+    assert_eq!(scene.writes(), ["tenant merge Pod/status"]);
+}
+
+#[test]
 fn a_deletion_is_observed_when_the_kubelet_has_observed_it_whichever_side_began_it() {
     let deleted = json!({"metadata": {"generation": 4, "deletionTimestamp": "2027-01-01T00:01:00Z"}});
     for sides in [[Side::Tenant, Side::Host], [Side::Host, Side::Tenant]] {

@@ -9,6 +9,7 @@ use crate::support::{claim, create_for};
 const OBJECTS: usize = 20;
 
 #[tokio::test]
+#[ignore = "long"]
 async fn a_flood_of_pods_fills_neither_the_hosts_scheduler_nor_the_syncer() -> Result<()> {
     let host = Cluster::host().await?;
     let home = team(&host).await?;

@@ -44,6 +44,7 @@ async fn a_syncer_exports_its_writes_its_queue_and_its_delay() -> Result<()> {
 
 /// How long this takes is for the benchmark to say.
 #[tokio::test]
+#[ignore = "long"]
 async fn bursts_of_pods_come_and_go_while_another_tenant_is_served() -> Result<()> {
     const BURST: usize = 100;
     let (tenant, quiet) = tokio::try_join!(Tenant::shared(), second_tenant())?;

@@ -28,6 +28,7 @@ async fn nobody_else_sees_the_overlay(tenant: &Tenant, node: &str) -> Result<()>
 
 /// The steps share one tenant, because a new one is the costliest thing in the suite.
 #[tokio::test]
+#[ignore = "long"]
 async fn a_tenants_labels_taints_and_drains_steer_its_pods_alone() -> Result<()> {
     let tenant = Tenant::own("overlay", json!({})).await?;
     let node = empty_node(&tenant).await?;

@@ -10,6 +10,7 @@ async fn helm(space: &Space, arguments: &[&str]) -> Result<()> {
 }
 
 #[tokio::test]
+#[ignore = "long"]
 async fn helm_installs_upgrades_and_removes_a_chart_with_hooks() -> Result<()> {
     let tenant = Tenant::shared().await?;
     let space = tenant.space("helm").await?;

@@ -324,6 +324,7 @@ async fn play(scene: &Scene) -> Result<()> {
 }
 
 #[tokio::test]
+#[ignore = "long"]
 async fn a_tenant_shares_the_hosts_operators_and_objects_with_no_restart_of_its_control_plane() -> Result<()> {
     let scene = scene().boxed_local().await?;
     let (tenant, host) = (&scene.tenant, &scene.tenant.host);

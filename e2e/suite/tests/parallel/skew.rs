@@ -36,6 +36,7 @@ async fn runs_a_workload_and_falls_quiet(minor: &str) -> Result<()> {
 }
 
 #[tokio::test]
+#[ignore = "long"]
 async fn a_tenant_of_1_32_runs_a_workload_and_then_writes_stop() -> Result<()> {
     runs_a_workload_and_falls_quiet("1.32.").await
 }

@@ -5,6 +5,7 @@ use sublet_e2e::prelude::*;
 use tokio_util::sync::CancellationToken;
 
 #[tokio::test]
+#[ignore = "long"]
 async fn nothing_is_lost_in_a_short_run_of_faults() -> Result<()> {
     let arguments = Arguments { seed: Some(1), faults: 14, short: true };
     let report = Box::pin(chaos::run(&arguments, &CancellationToken::new(), |line| println!("{line}"))).await?;

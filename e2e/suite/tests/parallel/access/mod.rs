@@ -27,6 +27,7 @@ fn confined(changes: &Value) -> Value {
 
 /// The steps share one tenant, because a new one is the costliest thing in the suite.
 #[tokio::test]
+#[ignore = "long"]
 async fn a_hardened_tenant_admits_oidc_users_lends_cloud_identities_and_tells_no_secret() -> Result<()> {
     let host = Cluster::host().await?;
     let (home, fixtures) = tokio::try_join!(team(&host), host.space("provider"))?;

@@ -85,8 +85,8 @@ async fn until_remaining(tenant: &Tenant, what: &str, test: impl Fn(f64) -> bool
     eventually(what, async || {
         let mut expiry = 0.0_f64;
         for pod in tenant.host.api.list(POD, OPERATOR_NAMESPACE, operators).await? {
-            let text = metrics::scrape(&tenant.host, &pod).await?;
-            expiry = expiry.max(metrics::sum(&text, "sublet_certificate_expiry_timestamp_seconds", &series));
+            let scraped = metrics::scrape(&tenant.host, &pod).await?;
+            expiry = expiry.max(metrics::sum(&scraped, "sublet_certificate_expiry_timestamp_seconds", &series));
         }
         let remaining = expiry - jiff::Timestamp::now().as_duration().as_secs_f64();
         ensure!(expiry > 0.0 && test(remaining), "{remaining} s remain");

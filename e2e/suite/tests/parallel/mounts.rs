@@ -46,12 +46,12 @@ async fn optional_mounts_follow_creation_edits_and_deletion() -> Result<()> {
 async fn a_secret_is_on_the_host_only_while_a_pod_refers_to_it() -> Result<()> {
     let tenant = Tenant::shared().await?;
     let space = tenant.space("unused").await?;
-    let spare = space.create(SECRET, "spare", json!({"stringData": {"A": "1"}})).await?;
+    let ignored = space.create(SECRET, "spare", json!({"stringData": {"A": "1"}})).await?;
     let used = space.create(SECRET, "used", json!({"stringData": {"B": "2"}})).await?;
     let container = json!({"envFrom": [{"secretRef": {"name": "used"}}], "resources": {"requests": {"cpu": "1000"}}});
     space.create(POD, "reader", pod("true", json!({"container": container}))).await?;
     assert_eq!(tenant.copy(SECRET, &used).await?["data"], used["data"]);
-    assert_eq!(tenant.host.api.get(&tenant.copy_address(SECRET, &spare)).await?, None);
+    assert_eq!(tenant.host.api.get(&tenant.copy_address(SECRET, &ignored)).await?, None);
 
     space.delete(POD, "reader").await?;
     tenant.host.until_gone(&tenant.copy_address(SECRET, &used)).await?;

@@ -45,7 +45,7 @@ async fn a_drain_honours_budgets_and_keeps_pods_off_the_node(tenant: &Tenant, no
     let budget = json!({"spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": "web"}}}});
     space.create(BUDGET, "web", budget).await?;
     space.until(BUDGET, "web", |budget| budget.int("status.currentHealthy") == Some(1)).await?;
-    let refusal = tenant.kubectl(&["drain", node, "--timeout=4s"]).await.unwrap_err().to_string();
+    let refusal = tenant.kubectl(&["drain", node, "--timeout=4s"]).await.err().context("the drain ended")?.to_string();
     assert!(refusal.contains("disruption budget"), "{refusal}");
     assert!(!space.get(POD, first.name()).await?.is_terminating());
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use sublet_crds::HoldReason;
 
@@ -21,7 +21,7 @@ const HELD_SINCE: &str = "sublet.dev/held-since";
 /// Annotation on such a copy: the tenant's last refusal, unless that was a budget's.
 const REFUSAL: &str = "sublet.dev/refusal";
 /// A pod that takes no longer than this to stop holds nothing up.
-const USUAL_GRACE_SECONDS: i64 = 30;
+const USUAL_GRACE: SignedDuration = SignedDuration::from_secs(30);
 /// How long an overdue pod may take to stop before its record is dropped.
 const LAST_GRACE: Duration = Duration::from_secs(5);
 
@@ -41,8 +41,9 @@ pub fn hold(copy: &Value, mirrors: &[Value], now: Timestamp) -> Option<Hold> {
     let held = |reason, message| Some(Hold { reason, message });
     if copy.is_terminating() {
         let grace = copy.int("metadata.deletionGracePeriodSeconds").unwrap_or_default();
-        let late = copy.time("metadata.deletionTimestamp").is_some_and(|end| end < now - LAST_GRACE);
-        return (grace > USUAL_GRACE_SECONDS || late || copy.label(HELD).is_some()).then(|| Hold {
+        // A busy node stops pods some seconds late, so a short grace period gets as long as the usual one.
+        let late = pod::stopping_since(copy).is_some_and(|began| began < now - USUAL_GRACE - LAST_GRACE);
+        return (grace > USUAL_GRACE.as_secs() || late || copy.label(HELD).is_some()).then(|| Hold {
             reason: HoldReason::GracePeriod,
             message: format!("it is stopping, with a grace period of {grace} s"),
         });
@@ -97,10 +98,7 @@ pub fn deadline(copy: &Value, limit: Option<Duration>, now: Timestamp) -> Option
 
 /// Whether an overdue copy has been stopping for long enough to be deleted by force.
 pub fn has_had_last_grace(copy: &Value, deadline: Timestamp, now: Timestamp) -> bool {
-    let grace = Duration::from_secs(copy.int("metadata.deletionGracePeriodSeconds").unwrap_or_default().unsigned_abs());
-    // A grace period has no upper bound.
-    let began = copy.time("metadata.deletionTimestamp").map(|end| end.checked_sub(grace).unwrap_or(deadline));
-    began.is_some_and(|began| began.max(deadline) <= now - LAST_GRACE)
+    pod::stopping_since(copy).is_some_and(|began| began.max(deadline) <= now - LAST_GRACE)
 }
 
 /// The patch that starts a copy's clock and notes a refusal, unless that is done.
@@ -140,5 +138,17 @@ mod tests {
             assert!(has_had_last_grace(&copy, deadline, deadline + LAST_GRACE));
         }
         assert!(!has_had_last_grace(&json!({}), deadline, deadline + LAST_GRACE));
+    }
+
+    #[test]
+    fn a_stopping_pod_is_a_hold_only_if_it_takes_longer_than_is_usual() {
+        let began: Timestamp = "2027-01-01T00:00:00Z".parse().unwrap();
+        let after = |seconds| began + SignedDuration::from_secs(seconds);
+        for (grace, elapsed, holds) in
+            [(1, 10, false), (1, 35, false), (1, 36, true), (30, 35, false), (30, 36, true), (31, 0, true)]
+        {
+            let copy = json!({"metadata": {"deletionGracePeriodSeconds": grace, "deletionTimestamp": after(grace)}});
+            assert_eq!(hold(&copy, &[], after(elapsed)).is_some(), holds, "{elapsed} s into {grace} s");
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The end of a pod, on whichever side it begins. The syncer plays the kubelet's part in the tenant.
 
+use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::{is_finished, status};
@@ -8,6 +9,12 @@ use crate::resource::{Key, POD};
 use crate::sync::{Context, Side, copy};
 
 const GRACE: &str = "metadata.deletionGracePeriodSeconds";
+
+/// When a pod's deletion began. A grace period has no upper bound, so that may be before all time.
+pub fn stopping_since(pod: &Value) -> Option<Timestamp> {
+    let grace = SignedDuration::from_secs(pod.int(GRACE).unwrap_or_default());
+    Some(pod.time("metadata.deletionTimestamp")?.checked_sub(grace).unwrap_or(Timestamp::MIN))
+}
 
 /// A grace period of zero would drop the copy's record while its containers still run.
 pub fn carry_down(cx: &mut Context<'_>, pod: &Value, copy: &Value) {

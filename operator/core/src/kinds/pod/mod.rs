@@ -16,6 +16,7 @@ pub(super) mod token;
 mod translate;
 mod update;
 
+pub use ending::stopping_since;
 pub use identity::{HELPER, HOSTS_DIRECTORY};
 pub use imposed::is_tolerated;
 use placement::Decision;

@@ -1,8 +1,10 @@
 //! A pod's status. The host's kubelet and scheduler own it, except for the conditions that the tenant sets.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
-use super::for_pod;
+use super::{for_pod, stopping_since};
 use crate::json::{Json, timestamp};
 use crate::resource::POD;
 use crate::sync::scrub::Scrubber;
@@ -27,11 +29,26 @@ const STATUSES: [(&str, &str); 3] = [
 const MESSAGES: [&str; 3] = ["state.waiting.message", "state.terminated.message", "lastState.terminated.message"];
 /// Before this minor version, a tenant drops `observedGeneration` from a pod's status.
 const GENERATIONS_SINCE: u32 = 34;
+/// How long the kubelet's word that it has seen a deletion waits for other news of the pod, to share its write.
+/// Most pods have stopped within the default grace period.
+const DELETION_SEEN_WITHIN: Duration = Duration::from_secs(30);
 
 /// `updated` says that the copy has every edit of the pod's spec.
 pub fn carry_up(cx: &mut Context<'_>, pod: &Value, copy: &Value, updated: bool) {
     let status = translate(cx, pod, copy, updated);
-    cx.set_status(POD, pod, &status);
+    let due = stopping_since(pod).and_then(|began| began.checked_add(DELETION_SEEN_WITHIN).ok());
+    match due.filter(|due| cx.now < *due) {
+        Some(due) if without_generations(status.clone()) == without_generations(pod["status"].clone()) => {
+            cx.wake_at(due)
+        }
+        _ => cx.set_status(POD, pod, &status),
+    }
+}
+
+fn without_generations(mut status: Value) -> Value {
+    status.unset("observedGeneration");
+    status.visit("conditions[]", &mut |condition| drop(condition.unset("observedGeneration")));
+    status
 }
 
 pub fn translate(cx: &Context<'_>, pod: &Value, copy: &Value, updated: bool) -> Value {
@@ -59,8 +76,7 @@ pub fn translate(cx: &Context<'_>, pod: &Value, copy: &Value, updated: bool) -> 
     status.set("qosClass", pod.at("status.qosClass").clone());
 
     if cx.settings.minor < GENERATIONS_SINCE {
-        status.unset("observedGeneration");
-        status.visit("conditions[]", &mut |condition| drop(condition.unset("observedGeneration")));
+        status = without_generations(status);
     } else {
         // A deletion is a generation, which one side has before the other.
         let ahead = |one: &Value, other: &Value| i64::from(one.is_terminating() && !other.is_terminating());
@@ -118,9 +134,13 @@ fn keep_tenants_conditions(pod: &Value, status: &mut Value) {
     }
     conditions.extend(hosts);
     let held = pod.items("status.conditions");
-    let only_reordered = conditions.len() == held.len() && conditions.iter().all(|condition| held.contains(condition));
+    let place = |condition: &Value| held.iter().position(|own| own["type"] == condition["type"]);
+    // Were the order the host's, every condition that the tenant adds at the end would cost a write.
+    if conditions.len() == held.len() && conditions.iter().all(|condition| place(condition).is_some()) {
+        conditions.sort_by_key(place);
+    }
     if !conditions.is_empty() {
-        status.set("conditions", if only_reordered { held.to_vec() } else { conditions });
+        status.set("conditions", conditions);
     }
 }
 

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -186,6 +188,30 @@ fn a_deletion_is_observed_when_the_kubelet_has_observed_it_whichever_side_began_
         scene.edit(Side::Host, &json!({"status": {"observedGeneration": 4}}));
         assert!(writes_status(&scene));
     }
+}
+
+#[test]
+fn the_kubelets_word_that_it_has_seen_a_deletion_shares_a_write_or_follows_within_thirty_seconds() {
+    let ready = |status, seen| json!({"type": "Ready", "status": status, "observedGeneration": seen});
+    let stopping_for = |seconds: u64| {
+        let mut scene = Scene::running();
+        let end = scene.world.context().now + Duration::from_secs(60 - seconds);
+        let metadata = json!({"generation": 2, "deletionTimestamp": end, "deletionGracePeriodSeconds": 60});
+        let evicted = json!({"type": "DisruptionTarget", "status": "True"});
+        for (side, seen, conditions) in
+            [(Side::Tenant, 1, json!([ready("True", 1), evicted])), (Side::Host, 2, json!([ready("True", 2)]))]
+        {
+            let status = json!({"observedGeneration": seen, "conditions": conditions});
+            scene.edit(side, &json!({"metadata": metadata, "status": status}));
+        }
+        scene
+    };
+    let mut scene = stopping_for(3);
+    assert_eq!(scene.writes(), NOTHING);
+    assert_eq!(scene.world.plan(&kind(), &scene.pod.key).wake_after, Some(Duration::from_secs(27)));
+    scene.edit(Side::Host, &json!({"status": {"conditions": [ready("False", 2)]}}));
+    assert_eq!(scene.writes(), ["tenant merge Pod/status"]);
+    assert_eq!(stopping_for(30).writes(), ["tenant merge Pod/status"]);
 }
 
 fn altered(index: usize) -> impl Strategy<Value = Altered> {

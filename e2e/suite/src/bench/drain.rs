@@ -13,10 +13,10 @@ use sublet_core::resource::{DEPLOYMENT, POD};
 use super::batch::{Batch, sleeper};
 use super::figures::{DRAIN, Sample};
 use super::floor::Relay;
-use super::stage::Stage;
+use super::stage::{Stage, settle};
 use super::watch::{BATCH, Watch, poll};
 use crate::nodes::{NODES, Restore};
-use crate::{Cluster, Space, eventually};
+use crate::{Space, eventually};
 
 const PODS: u32 = 50;
 const NODE: &str = NODES[NODES.len() - 1];
@@ -26,8 +26,8 @@ pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     let _restore = Restore::new(&stage.host);
     let mut samples = Vec::new();
     for _ in 0..stage.runs {
-        let baseline = seconds_to_drain(&stage.host, &stage.direct).await?;
-        let seconds = seconds_to_drain(&stage.host, space).await?;
+        let baseline = seconds_to_drain(stage, &stage.direct).await?;
+        let seconds = seconds_to_drain(stage, space).await?;
         samples.push(DRAIN.beside(seconds, baseline).above(least_seconds(stage, space).await?));
     }
     Ok(samples)
@@ -41,18 +41,21 @@ fn template(batch: &Batch<'_>) -> Value {
     template
 }
 
-async fn timed_drain(host: &Cluster, batch: &Batch<'_>, flags: &[&str]) -> Result<f64> {
+async fn timed_drain(stage: &Stage, batch: &Batch<'_>, flags: &[&str]) -> Result<f64> {
     let there = batch.on_host().await?.iter().filter(|pod| pod.text("spec.nodeName") == NODE).count();
     ensure!(there == PODS as usize, "{NODE} has {there} of the {PODS} pods");
+    // The Events of the pods' start are still being retold.
+    settle(&stage.tenant().await?.0).await?;
     let began = Instant::now();
-    host.drain(NODE, &[&["--pod-selector", &batch.selector()], flags].concat()).await?;
+    stage.host.drain(NODE, &[&["--pod-selector", &batch.selector()], flags].concat()).await?;
     Ok(began.elapsed().as_secs_f64())
 }
 
-async fn seconds_to_drain(host: &Cluster, space: &Space) -> Result<f64> {
+async fn seconds_to_drain(stage: &Stage, space: &Space) -> Result<f64> {
+    let host = &stage.host;
     let batch = Batch::new(host, space).await?;
     space.deploy(&batch.name, PODS as usize, template(&batch)).await?;
-    let seconds = timed_drain(host, &batch, &[]).await?;
+    let seconds = timed_drain(stage, &batch, &[]).await?;
     space.delete(DEPLOYMENT, &batch.name).await?;
     batch.clear().await?;
     host.cordon(NODE, false).await?;
@@ -74,7 +77,7 @@ async fn least_seconds(stage: &Stage, space: &Space) -> Result<f64> {
         anyhow::Ok(())
     };
     let (seconds, ..) = tokio::try_join!(
-        timed_drain(host, &relay.twins, &["--force"]),
+        timed_drain(stage, &relay.twins, &["--force"]),
         try_join_all(originals.iter().zip(0..).map(see_out)),
         carry_replacements(&relay, &originals),
     )?;

@@ -8,7 +8,7 @@ use super::*;
 use crate::json::merge;
 use crate::kinds::node::Altered;
 use crate::names;
-use crate::resource::{Address, SERVICE};
+use crate::resource::{Address, SECRET, SERVICE};
 use crate::selector::Selector;
 use crate::testing::{World, labels, seeded, selector};
 
@@ -212,6 +212,28 @@ fn the_kubelets_word_that_it_has_seen_a_deletion_shares_a_write_or_follows_withi
     scene.edit(Side::Host, &json!({"status": {"conditions": [ready("False", 2)]}}));
     assert_eq!(scene.writes(), ["tenant merge Pod/status"]);
     assert_eq!(stopping_for(30).writes(), ["tenant merge Pod/status"]);
+}
+
+#[test]
+fn a_pods_tokens_stay_while_it_stops_and_go_once_it_has_finished() {
+    let mut scene = Scene::running();
+    let volume = json!({"name": "api", "projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]}});
+    scene.edit(Side::Tenant, &json!({"spec": {"volumes": [volume]}}));
+    let name = token::secret_name(&scene.world.objects[&scene.place(Side::Tenant)]);
+    let secret = scene.world.context().on_host(SECRET, &name);
+    let fresh = json!({"metadata": {"annotations": {"sublet.dev/renew-at": "2999-01-01T00:00:00Z"}}});
+    scene.world.put(Side::Host, &secret, fresh);
+    let stopping = json!({"deletionTimestamp": scene.world.context().now, "deletionGracePeriodSeconds": 1});
+    let mut writes_in = |phase: &str| {
+        for side in [Side::Tenant, Side::Host] {
+            scene.edit(side, &json!({"metadata": stopping, "status": {"phase": phase}}));
+        }
+        scene.writes()
+    };
+    assert_eq!(writes_in("Running"), NOTHING);
+    assert_eq!(writes_in("Succeeded"), ["host delete Secret"]);
+    scene.world.objects.remove(&(Side::Host, secret));
+    assert_eq!(scene.writes(), NOTHING);
 }
 
 fn altered(index: usize) -> impl Strategy<Value = Altered> {

@@ -43,11 +43,18 @@ pub fn redirect(pod: &Value, spec: &mut Value) {
 /// For a bound pod only, because a token names its node.
 pub fn keep(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     let sources = pod["spec"].each(&format!("{SOURCES}.serviceAccountToken"));
-    if sources.is_empty() || is_finished(copy) {
+    if sources.is_empty() {
         return;
     }
     let address = cx.on_host(SECRET, &secret_name(pod));
     let secret = cx.get(Side::Host, &address);
+    if is_finished(copy) {
+        // A finished pod may stay for days, and the host's collector would need three requests for this one.
+        if let Some(secret) = secret.filter(|secret| !secret.is_terminating()) {
+            cx.delete(Side::Host, SECRET, &secret, None);
+        }
+        return;
+    }
     let generation = cx.settings.token_generation.clone();
     let current = secret.as_ref().filter(|secret| secret.annotation(GENERATION) == generation.as_deref());
     let renew_at = current.and_then(|secret| secret.annotation(RENEW_AT)?.parse().ok());

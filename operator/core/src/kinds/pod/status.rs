@@ -39,7 +39,7 @@ pub fn carry_up(cx: &mut Context<'_>, pod: &Value, copy: &Value, updated: bool) 
     let due = stopping_since(pod).and_then(|began| began.checked_add(DELETION_SEEN_WITHIN).ok());
     match due.filter(|due| cx.now < *due) {
         Some(due) if without_generations(status.clone()) == without_generations(pod["status"].clone()) => {
-            cx.wake_at(due)
+            cx.wake_at(due);
         }
         _ => cx.set_status(POD, pod, &status),
     }

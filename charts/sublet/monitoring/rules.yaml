@@ -20,6 +20,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.virtual_cluster }} is not Ready. `sublet status` says why."
+      - alert: SubletTenantAtRisk
+        expr: max by (virtual_cluster) (sublet_tenant_at_risk) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The data of {{ $labels.virtual_cluster }} is at risk, or its redundancy is gone. `sublet status` says why."
       - alert: SubletAnnotationsDropped
         expr: max by (virtual_cluster) (sublet_tenant_annotations_dropped) == 1
         for: 5m

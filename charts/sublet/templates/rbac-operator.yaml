@@ -24,6 +24,7 @@ rules:
     verbs: [bind]
   # Evictions, drains and write-back.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete, deletecollection]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]

@@ -156,6 +156,9 @@ impl FakeApi {
                 json!({"apiVersion": "v1", "kind": "List", "metadata": metadata, "items": storage.list(&selection())})
             }
             "GET" => storage.get(&place)?,
+            "POST" if path.ends_with("/eviction") => {
+                storage.delete(&place, &body["deleteOptions"]).map(|_| json!({}))?
+            }
             "POST" => storage.create(&place, body)?,
             "PUT" | "PATCH" => storage.update(&place, &body, verb == "PUT")?,
             _ if place.name.is_empty() => storage.delete_all(&selection()),

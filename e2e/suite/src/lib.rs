@@ -8,6 +8,7 @@ pub mod fake_node;
 mod fault;
 pub mod lists;
 pub mod metrics;
+pub mod mirrors;
 mod network;
 pub mod nodes;
 pub mod placement;

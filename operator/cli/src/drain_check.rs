@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{NAMESPACE, NODE, PDB};
+use sublet_core::resource::{Key, NAMESPACE, NODE, PDB, POD, VIRTUAL_CLUSTER};
 use sublet_core::sync::copy::original_key;
-use sublet_core::{drain, names};
+use sublet_core::{drain, names, risk};
 use sublet_reconciler::drains::copies_on;
 use sublet_runtime::api::Filter;
 
@@ -47,6 +47,7 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {
             );
         }
     }
+    holds.extend(risks(host, node).await?);
     output::show(arguments.output.as_deref(), &json!(holds), || {
         let line =
             |hold: &Value| format!("{}: pod {}: {}", hold.text("cluster"), hold.text("pod"), hold.text("message"));
@@ -57,4 +58,26 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {
         }
     })?;
     Ok(output::exit_code(holds.is_empty()))
+}
+
+/// A drain would stop these control planes while their data is at risk, or their redundancy gone.
+async fn risks(host: &Host, node: &str) -> Result<Vec<Value>> {
+    let (labels, fields) = (format!("{}=control-plane", names::COMPONENT), format!("spec.nodeName={node}"));
+    let mut found = Vec::new();
+    for pod in host.api.list(POD, "", Filter { labels: &labels, fields: &fields }).await? {
+        let Some(name) = pod.controller().map(|set| set.text("name")) else { continue };
+        let address = VIRTUAL_CLUSTER.at(pod.namespace(), name);
+        let cluster = match host.api.get(&address).await {
+            Err(error) if error.code() == Some(403) => {
+                eprintln!("The control plane of {} is not checked: {error}", address.key);
+                continue;
+            }
+            cluster => cluster?.unwrap_or_default(),
+        };
+        found.extend(risk::risks(&cluster).map(|risk| {
+            let (cluster, pod) = (address.key.to_string(), Key::of(&pod).to_string());
+            json!({"cluster": cluster, "pod": pod, "reason": risk["reason"], "message": risk["message"]})
+        }));
+    }
+    Ok(found)
 }

@@ -12,6 +12,7 @@ pub use crate::deprecated::eviction::{is_deluded, is_underrated};
 use crate::json::{Json, without_nulls};
 use crate::kinds::{pdb, pod};
 use crate::names;
+use crate::resource::Key;
 use crate::sync::copy::{is_copy_of, original_key};
 
 #[cfg(test)]
@@ -111,6 +112,23 @@ pub fn pdb_status_is_stale(mirror: &Value, pdb: &Value) -> bool {
 /// Whether the tenant has yet to learn that a healthy copy's pod is Ready. It would evict that pod despite its PDB.
 pub fn readiness_is_stale(copy: &Value, original: &Value) -> bool {
     is_copy_of(copy, original) && !original.is_terminating() && !original.is_condition_true("Ready")
+}
+
+/// The PDB that selects a copy's pod, if none of the `mirrors` that select the copy is of that one.
+pub fn unmirrored(copy: &Value, mirrors: &[Value]) -> Option<Key> {
+    let pdb = Key::new(&original_key(copy)?.namespace, copy.annotation(pod::disruption::GUARDED_BY)?);
+    (!mirrors.iter().any(|mirror| original_key(mirror).as_ref() == Some(&pdb))).then_some(pdb)
+}
+
+/// The ruling for a pod whose PDB has no mirror to defer to. It is not by a PDB, so that the hold is recorded.
+pub fn rule_without_mirror(answer: Answer, pdb: &Key) -> Ruling {
+    match answer {
+        Answer::Unfit(cause) => {
+            let message = format!("the PDB {pdb} cannot be evaluated now, and has no mirror on the host: {cause}");
+            Ruling::Refuse { code: 429, message, by_budget: false }
+        }
+        answer => rule(answer, &[pdb.to_string()], true),
+    }
 }
 
 /// `pdbs` names the mirrors that cover the pod. `within_grace` is true until the tenant has been unable to decide for

@@ -21,6 +21,7 @@ pub mod reason;
 pub mod redact;
 pub mod report;
 pub mod resource;
+pub mod risk;
 pub mod schedule;
 pub mod selector;
 pub mod settings;

@@ -93,6 +93,10 @@ reasons! {
             => "Correct the field that the message names. If it is the class's, ask the host's admin. A control \
                 plane's `priorityClassName` must be one of `kubectl get priorityclasses`, and no request in its \
                 `resources` may be above its limit.",
+        RolledBack: "A change of the spec, the class or Sublet gave the control plane a pod that did not start, so it \
+             [runs as it did before](../tenants/day-two.md#a-change-that-fails). On `Ready`, `Stalled`."
+            => "Correct or undo the change. If the cause lay elsewhere and is gone, try the same change again with \
+                `kubectl -n <namespace> annotate --overwrite virtualcluster <name> sublet.dev/retry=$(date +%s)`.",
         NameConflict: "An object that the tenant needs exists and belongs to something else. On `Ready`, \
              `Stalled`, `Exposed`."
             => "Remove the object that the message names, or create the VirtualCluster under another name.",
@@ -171,9 +175,15 @@ reasons! {
         Degraded: "A replica is not serving. On `HighlyAvailable`."
             => "Remove the cause that the message gives. If a pod's node or zone is gone for good and the other two \
                 serve, delete its PVC and then the pod.",
-        NoSpace: "etcd has reached its quota of 2 GiB, and accepts only deletions. On `StoreWritable`."
+        Colocated: "Two replicas run on one node, whose loss would stop the API. On `HighlyAvailable`."
+            => "Wait if the message says that one moves. Otherwise the host needs a third node that the control \
+                plane may use, with room for a replica, in the zone of its PV.",
+        VolumeDeleted: "Someone has deleted a PVC of etcd, and the operator [keeps its \
+             data](../tenants/deletion.md#a-deleted-pvc-of-etcd). On `DataSafe`, and as an Event."
+            => "Wait: the control plane's pod restarts, and a new PVC binds the same PV.",
+        NoSpace: "etcd has reached its quota of 2 GiB, and accepts only deletions. On `Ready`, `StoreWritable`."
             => "Delete objects in the tenant. The operator then compacts etcd and clears the alarm.",
-        Corrupt: "etcd's members hold different data. On `StoreWritable`."
+        Corrupt: "etcd's members hold different data. On `Ready`, `StoreWritable`."
             => "The operator does not repair this. Restore a backup into a new VirtualCluster with one replica.",
     }
     "Upgrades and key rotation", "" {

@@ -66,10 +66,13 @@ pub fn pod_problem(pod: &Value) -> Problem {
             _ => {}
         }
     }
-    Reason::Starting.because(format!("pod {} is not Ready yet", pod.name()))
+    let place = Some(node_name(pod)).filter(|node| !node.is_empty()).map(|node| format!(" on the node {node}"));
+    let state = if pod.is_terminating() { "has not stopped" } else { "is not Ready" };
+    Reason::Starting.because(format!("pod {}{} {state} yet", pod.name(), place.unwrap_or_default()))
 }
 
-pub(crate) fn tolerates(spec: &Value, taint: &Value) -> bool {
+/// Whether a pod's spec tolerates a taint.
+pub fn tolerates(spec: &Value, taint: &Value) -> bool {
     spec.items("tolerations").iter().any(|toleration| {
         let covers = |field: &str| toleration.text(field).is_empty() || toleration[field] == taint[field];
         let number = |of: &Value| of.text("value").parse::<i64>().ok();

@@ -22,6 +22,9 @@ const SHORT_RUN: Duration = Duration::from_mins(1);
 const YOUNG_PVC: Duration = Duration::from_mins(5);
 /// A smaller database is not worth defragmenting.
 const SMALL: u64 = 64 << 20;
+/// etcd's defaults for `--quota-backend-bytes` and `--max-request-bytes`.
+const QUOTA: u64 = 2 << 30;
+const LARGEST_REQUEST: u64 = 3 << 19;
 
 /// One ordinal of the StatefulSet.
 #[derive(Default)]
@@ -137,11 +140,19 @@ impl EtcdCluster {
         members_data(size, self.members.iter().any(EtcdMember::is_learner).then(|| peers.join(",")))
     }
 
+    /// What the fullest member has left of its quota.
+    pub fn free_bytes(&self) -> u64 {
+        let sizes = self.members.iter().filter_map(|member| member.status.as_ref()?.db_size.parse::<u64>().ok());
+        QUOTA.saturating_sub(sizes.max().unwrap_or_default())
+    }
+
+    /// etcd raises its space alarm only when it has refused a write, so the size counts too.
     pub fn alarm(&self) -> Option<Problem> {
-        Some(if self.alarms.iter().min_by_key(|alarm| alarm.alarm == NO_SPACE)?.alarm == NO_SPACE {
+        if self.alarms.iter().any(|alarm| alarm.alarm != NO_SPACE) {
+            return Some(Reason::Corrupt.because("etcd has found that its members' data differ"));
+        }
+        (!self.alarms.is_empty() || self.free_bytes() < LARGEST_REQUEST).then(|| {
             Reason::NoSpace.because("etcd has reached its quota and takes only deletions; delete objects to make room")
-        } else {
-            Reason::Corrupt.because("etcd has found that its members' data differ")
         })
     }
 
@@ -217,7 +228,7 @@ impl EtcdCluster {
     fn upkeep(&self) -> Option<Step> {
         if !self.may_defragment {
             return None;
-        } else if self.alarms.iter().any(|alarm| alarm.alarm == NO_SPACE) {
+        } else if self.alarms.iter().any(|alarm| alarm.alarm == NO_SPACE) || self.free_bytes() < LARGEST_REQUEST {
             return Some(Step::Reclaim);
         }
         self.find(|_, member| self.is_settled && member.is_fragmented()).map(Step::Defragment)

@@ -13,9 +13,10 @@ use sublet_core::resource::{EVENT, Key};
 use crate::control_plane::AWAITED;
 use crate::history::ReadError;
 use crate::kinds::Kind;
-use crate::names::{ACCEPT_STORE, SYNCER};
+use crate::names::{ACCEPT_STORE, CONTROL_PLANE, SYNCER};
 use crate::observe::Observed;
 use crate::pods::PodExt;
+use crate::tasks::TaskKind;
 use crate::write::Query;
 
 const LEASE_STALE_AFTER: Duration = Duration::from_secs(20);
@@ -56,7 +57,12 @@ fn control_plane(observed: &Observed<'_>) -> Result<Option<Problem>, ReadError> 
     let plane = &observed.control_plane;
     let Some(set) = &plane.set else { return Ok(Some(starting("the control plane"))) };
     if plane.is_available() {
-        return Ok(set.annotation(AWAITED).map(|awaited| Reason::Starting.because(awaited)));
+        return Ok(set.annotation(AWAITED).map(|awaited| {
+            // A pod beyond the StatefulSet's replicas counts too: on a node that is down, it never stops.
+            let pod = observed.pods(CONTROL_PLANE).into_iter().find(|pod| !pod.is_serving()).map(|pod| pod.problem());
+            let causes = pod.into_iter().chain(observed.tasks.last(TaskKind::Etcd, "").problem);
+            Reason::Starting.because(causes.fold(awaited.to_owned(), |all, cause| format!("{all}; {}", cause.message)))
+        }));
     }
     let problem = match plane.suspect() {
         Some(pod) if pod.is_ready() => Reason::Starting.because("the control plane is being replaced"),

@@ -26,6 +26,7 @@ mod pods;
 mod records;
 mod resolve;
 mod resources;
+mod rollback;
 mod rotation;
 mod run;
 mod scrapers;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use sublet_core::reason::Reason;
 use sublet_core::resource::{Key, VIRTUAL_CLUSTER};
+use sublet_core::risk::is_risk;
 use sublet_core::schedule::Schedule;
 use sublet_crds::{Backups, Conditions, VirtualCluster, VirtualClusterBackup as Backup};
 use sublet_runtime::metrics::{self, IntCounterVec, IntGaugeVec};
@@ -33,6 +34,10 @@ static READY: LazyLock<IntGaugeVec> =
 static DROPPED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     let help = "Whether something of a tenant's is served without annotations that may restrict it.";
     metrics::gauge("sublet_tenant_annotations_dropped", help, &[CLUSTER])
+});
+static AT_RISK: LazyLock<IntGaugeVec> = LazyLock::new(|| {
+    let help = "Whether a tenant's data is at risk, or its redundancy gone.";
+    metrics::gauge("sublet_tenant_at_risk", help, &[CLUSTER])
 });
 static SUCCEEDED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     metrics::gauge("sublet_backup_last_success_timestamp_seconds", "When a backup last completed.", &[CLUSTER])
@@ -64,7 +69,7 @@ struct Published;
 
 impl Drop for Published {
     fn drop(&mut self) {
-        for gauge in [&DEPTH, &READY, &DROPPED, &SUCCEEDED, &FAILED, &OVERDUE] {
+        for gauge in [&DEPTH, &READY, &DROPPED, &AT_RISK, &SUCCEEDED, &FAILED, &OVERDUE] {
             gauge.reset();
         }
     }
@@ -91,6 +96,8 @@ fn publish(store: &Store) -> Published {
         let reason = cluster.condition(condition::READY).map_or(Reason::Starting.as_str(), |ready| &ready.reason);
         metrics::set(&READY, &[name.as_str(), reason], cluster.is_condition_true(condition::READY).into());
         metrics::set(&DROPPED, &[name.as_str()], cluster.condition(ANNOTATIONS_HONORED).is_some().into());
+        let is_at_risk = cluster.conditions().iter().any(|one| is_risk(&one.type_, &one.status, &one.reason));
+        metrics::set(&AT_RISK, &[name.as_str()], is_at_risk.into());
         let figures = standing(&cluster.spec.backups, &backups.remove(&key).unwrap_or_default(), Timestamp::now());
         for (gauge, figure) in [&SUCCEEDED, &FAILED, &OVERDUE].into_iter().zip(figures) {
             if let Some(figure) = figure {

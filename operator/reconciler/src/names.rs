@@ -21,6 +21,8 @@ pub const ADMITTED_BY: &str = "sublet.dev/class";
 pub const COUNTED_BY: &str = "sublet.dev/seat";
 /// Annotation on a VirtualCluster: the identity of a different etcd that the copies are to follow.
 pub const ACCEPT_STORE: &str = "sublet.dev/accept-store";
+/// Annotation on a PVC of etcd: `true` lets its deletion take the data along.
+pub const DISCARD_DATA: &str = "sublet.dev/discard-data";
 /// Annotation on a pod template: a hash of the files that its pods read once, at their start.
 pub const INPUTS: &str = "sublet.dev/inputs";
 /// The label of the EndpointSlices that send a sleeping tenant's API traffic to the operator.
@@ -88,6 +90,11 @@ impl Names {
     /// The Secret with the tenant's CAs.
     pub fn cas(&self) -> Key {
         Key::new(&self.operator_namespace, &format!("{}-authority", self.id))
+    }
+
+    /// The ConfigMap with the last control plane that worked.
+    pub fn previous(&self) -> Key {
+        Key::new(&self.operator_namespace, &format!("{}-previous", self.id))
     }
 
     pub fn plugin(&self, plugin: &str) -> Key {

@@ -9,10 +9,13 @@ use serde_json::Value;
 use sublet_core::host_names::Holder;
 use sublet_core::json::Json;
 use sublet_core::names::COMPONENT;
+use sublet_core::reason::Reason;
 use sublet_core::report::Report;
 use sublet_core::resource::{self, Address, Key};
+use sublet_core::risk::HIGHLY_AVAILABLE;
 use sublet_crds::{DrainHold, VirtualCluster, VirtualClusterClass, VirtualClusterClassSpec};
 
+use crate::condition::has_reason;
 use crate::control_plane::{ControlPlane, etcd_size};
 use crate::history::{History, ReadError};
 use crate::kinds::{Kind, Watched, parse_leniently};
@@ -252,7 +255,8 @@ fn related(
 
     // A large host has thousands of nodes, and few features read them.
     let is_gke = class.and_then(|class| class.cloud_identity.as_ref()).is_some_and(|cloud| cloud.gke_metadata_server);
-    if is_gke || spec.nodes.write_back || spec.backups.restore.is_some() {
+    let is_colocated = has_reason(cluster, HIGHLY_AVAILABLE, &[Reason::Colocated]);
+    if is_gke || is_colocated || spec.nodes.write_back || spec.backups.restore.is_some() {
         addresses.extend(all(resource::NODE));
     }
     let written_back = store.indexes.written_back.lock();

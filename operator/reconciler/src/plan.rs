@@ -17,7 +17,8 @@ use crate::decision::{Decision, component, was_applied};
 use crate::health::Health;
 use crate::history::ReadError;
 use crate::kinds::Kind;
-use crate::lifecycle::{self, deletion, expiry, external_etcd, plugins, retention};
+use crate::lifecycle::finalizer::set_finalizer;
+use crate::lifecycle::{self, deletion, etcd_volumes, expiry, external_etcd, plugins, retention};
 use crate::names::{ARGOCD, SHARING};
 use crate::observe::Observed;
 use crate::pki;
@@ -25,6 +26,7 @@ use crate::resolve::{Config, resolve};
 use crate::resources::desired::Desired;
 use crate::resources::plugins::PLUGIN_NAME;
 use crate::resources::{self, syncer};
+use crate::rollback::Previous;
 use crate::status::{self, Outcome};
 use crate::write::{Failure, Limit, Verb, Write};
 
@@ -80,10 +82,11 @@ impl Plan {
             self.decision.include(delete(observed));
             return Err(Outcome::Terminating);
         }
-        let finalizer = deletion::set_finalizer(observed, &cluster.address(), true);
+        let finalizer = set_finalizer(observed, &cluster.address(), true);
         self.decision.try_write(observed, finalizer).map_or(Ok(()), Err)?;
         self.await_work()?;
         self.decision.include(Ok(expiry::decide(observed)));
+        self.decision.include(etcd_volumes::decide(observed));
         self.await_work()?;
         if cluster.spec.paused {
             self.decision.write(observed, pause(observed));
@@ -103,7 +106,8 @@ impl Plan {
         for feature in lifecycle::FEATURES {
             self.decision.include(feature(&config, observed));
         }
-        failure.map(Outcome::from).or(queued.map(|_| Outcome::Queued)).map_or(Ok(()), Err)
+        let rolled_back = config.previous.as_ref().and_then(Previous::problem).map(Outcome::Stalled);
+        failure.map(Outcome::from).or(rolled_back).or(queued.map(|_| Outcome::Queued)).map_or(Ok(()), Err)
     }
 
     /// What follows has to see the result of the work so far. A plan with work has no report, so this is never shown.
@@ -139,7 +143,11 @@ impl Plan {
     /// What has to be settled before etcd gets its PVC or its key prefix.
     fn prepare_storage(&mut self, config: &Config<'_>, observed: &Observed<'_>) -> Result<(), Outcome> {
         external_etcd::enrol(config, observed, &mut self.decision).map_err(Outcome::Waiting)?;
-        match retention::adopt(config, observed, &mut self.decision) {
+        let adopted = etcd_volumes::rebind(config, observed).and_then(|writes| {
+            let failure = self.decision.try_write(observed, writes).map(|failure| failure.problem());
+            Ok(failure.or(retention::adopt(config, observed, &mut self.decision)?))
+        });
+        match adopted {
             Ok(obstacle) => obstacle.map_or(Ok(()), |obstacle| Err(Outcome::Waiting(obstacle)))?,
             Err(ReadError::NotRead(query)) => self.decision.reads.push(query),
             Err(ReadError::Failed(failure)) => return Err(failure.into()),

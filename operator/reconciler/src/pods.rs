@@ -59,6 +59,10 @@ pub trait PodExt {
         self.pod().status.as_ref()?.phase.as_deref()
     }
 
+    fn node_name(&self) -> Option<&str> {
+        self.pod().spec.as_ref()?.node_name.as_deref()
+    }
+
     fn ip(&self) -> Option<&str> {
         self.pod().status.as_ref()?.pod_ip.as_deref()
     }

@@ -7,6 +7,7 @@ use sublet_core::json::difference;
 use sublet_core::reason::Reason;
 use sublet_core::report::{Problem, Report};
 use sublet_core::resource::VIRTUAL_CLUSTER;
+use sublet_core::risk::{STORE_INTACT, STORE_WRITABLE};
 use sublet_core::sleep::State;
 use sublet_crds::{Conditions, VirtualClusterStatus};
 
@@ -18,7 +19,6 @@ use crate::observe::Observed;
 use crate::versions::Running;
 use crate::write::{Failure, Write};
 
-const STORE_INTACT: &str = "StoreIntact";
 const RECONCILED: &str = "Reconciled";
 
 /// How far a reconcile got.
@@ -83,7 +83,11 @@ pub fn conditions(observed: &Observed<'_>, outcome: &Outcome, health: &Health, d
             .cloned()
             .or_else(|| Some(Reason::Terminating.because("the tenant is being deleted"))),
         Outcome::Waiting(problem) | Outcome::Stalled(problem) => Some(problem.clone()),
-        Outcome::Applied | Outcome::Queued => parts.iter().find_map(|(_, problem)| (*problem).clone()),
+        Outcome::Applied | Outcome::Queued => {
+            // No pod can be created while etcd refuses writes.
+            let alarm = decision.conditions.iter().find(|condition| condition.type_ == STORE_WRITABLE);
+            alarm.map(|alarm| alarm.cause.clone()).or_else(|| parts.iter().find_map(|(_, problem)| (*problem).clone()))
+        }
     };
     let mut ready = Condition::true_unless(READY, problem);
     ready.is_true |= ready.cause.reason == Reason::Asleep;

@@ -1,6 +1,8 @@
 //! A write to the host, or a read of it, as a value.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, Preconditions};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::policy::v1::Eviction;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, ObjectMeta, Preconditions};
 use kube_runtime::events::EventType;
 use serde_json::{Value, json};
 use sublet_core::json::{Json, without_nulls};
@@ -12,6 +14,7 @@ use sublet_core::resource::{Address, POD, Resource, SECRET};
 use sublet_runtime::api;
 
 use crate::kinds::Kind;
+use crate::names::DISCARD_DATA;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verb {
@@ -86,6 +89,21 @@ impl Write {
         let (preconditions, propagation_policy) = (Some(preconditions), Some("Background".into()));
         let options = DeleteOptions { preconditions, grace_period_seconds, propagation_policy, ..default() };
         Self::new(address, Verb::Delete, json!(options))
+    }
+
+    /// A deletion that the pod's PodDisruptionBudget may refuse.
+    pub fn evict(pod: &Pod) -> Self {
+        let preconditions = Some(Preconditions { uid: Some(pod.uid().into()), resource_version: None });
+        let metadata =
+            ObjectMeta { name: pod.metadata.name.clone(), namespace: pod.metadata.namespace.clone(), ..default() };
+        let eviction = Eviction { metadata, delete_options: Some(DeleteOptions { preconditions, ..default() }) };
+        Self::new(pod.address().part("eviction"), Verb::Create, json!(eviction))
+    }
+
+    /// The deletion of one of etcd's PVCs, with its data.
+    pub fn discard(pvc: &PersistentVolumeClaim) -> [Self; 2] {
+        let mark = json!({"metadata": {"uid": pvc.uid(), "annotations": {DISCARD_DATA: "true"}}});
+        [Self::patch(pvc.address(), mark), Self::delete(pvc, None)]
     }
 
     pub fn delete_pods(namespace: &str, grace_seconds: i64) -> Self {

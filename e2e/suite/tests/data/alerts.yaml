@@ -27,6 +27,8 @@ tests:
       - {series: 'sublet_certificate_expiry_timestamp_seconds{virtual_cluster="ill"}', values: 86400+0x180}
       - {series: 'sublet_tenant_annotations_dropped{virtual_cluster="well"}', values: 0+0x180}
       - {series: 'sublet_tenant_annotations_dropped{virtual_cluster="ill"}', values: 1+0x180}
+      - {series: 'sublet_tenant_at_risk{virtual_cluster="well"}', values: 0+0x180}
+      - {series: 'sublet_tenant_at_risk{virtual_cluster="ill"}', values: 1+0x180}
       - {series: 'sublet_backup_last_failed{virtual_cluster="well"}', values: 0+0x180}
       - {series: 'sublet_backup_last_failed{virtual_cluster="ill"}', values: 1+0x180}
       - {series: 'sublet_backup_overdue{virtual_cluster="asleep"}', values: 1+0x180}
@@ -46,3 +48,4 @@ tests:
           - {labels: '{alertname="SubletBackupOverdue",virtual_cluster="ill"}', value: 1}
           - {labels: '{alertname="SubletStoreFilling",virtual_cluster="ill"}', value: 1}
           - {labels: '{alertname="SubletAnnotationsDropped",virtual_cluster="ill"}', value: 1}
+          - {labels: '{alertname="SubletTenantAtRisk",virtual_cluster="ill"}', value: 1}

@@ -5,6 +5,7 @@ use sublet_e2e::disruption::{
     APP, GUARD, allows, deploy_gated, ensure_evicted, ensure_refused, ensure_untouched, evict_copy, gated, idle,
     make_ready, protect, refusal, stays, until_allows, until_running,
 };
+use sublet_e2e::mirrors::force_on_mirror;
 use sublet_e2e::prelude::*;
 
 const HERD: Resource = Resource::new("budgets.e2e.sublet.test/v1", "Herd", "herds");
@@ -250,15 +251,22 @@ async fn deleting_or_editing_a_mirror_leaves_the_budget_in_force() -> Result<()>
     let only = space.run("only", idle(&json!({}))).await?;
     let budget = protect(&space, json!({"minAvailable": 1})).await?;
     let mirror = until_allows(&tenant, &space, 0).await?;
-    let address = PDB.of(&mirror);
+    let (host, address) = (&tenant.host, PDB.of(&mirror));
 
-    tenant.host.api.delete(&address, mirror.uid(), None).await?;
-    ensure_refused(&tenant, &only).await?;
-    tenant.host.until(&address, "is back", |now| now.uid() != mirror.uid()).await?;
+    let loosen = json!({"spec": {"minAvailable": 0}});
+    for refusal in
+        [host.api.delete(&address, mirror.uid(), None).await.err(), host.api.merge(&address, &loosen).await.err()]
+    {
+        ensure!(refusal.as_ref().is_some_and(|why| why.to_string().contains("maxHoldSeconds")), "{refusal:?}");
+    }
 
-    tenant.host.api.merge(&address, &json!({"spec": {"minAvailable": 0}})).await?;
+    force_on_mirror(host, &address, &["delete"]).await?;
     ensure_refused(&tenant, &only).await?;
-    tenant.host.until(&address, "is put right", |now| now.int("spec.minAvailable") == Some(1)).await?;
+    host.until(&address, "is back", |now| now.uid() != mirror.uid()).await?;
+
+    force_on_mirror(host, &address, &["patch", "--type=merge", "--patch", &loosen.to_string()]).await?;
+    ensure_refused(&tenant, &only).await?;
+    host.until(&address, "is put right", |now| now.int("spec.minAvailable") == Some(1)).await?;
 
     let now = space.get(PDB, GUARD).await?;
     assert_eq!((now.uid(), &now["spec"]), (budget.uid(), &budget["spec"]));

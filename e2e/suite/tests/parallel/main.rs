@@ -36,6 +36,7 @@ mod programs;
 mod real_hosts;
 mod recovery;
 mod retention;
+mod rollback;
 mod schedulers;
 mod services;
 mod sharing;

@@ -21,6 +21,7 @@ async fn workloads_outlive_the_control_plane_and_even_its_store() -> Result<()> 
 
     kills_lose_no_acknowledged_write(&tenant, &space).await?;
     status_catches_up_after_an_eviction(&tenant, &space, &web[0]).await?;
+    a_deleted_pvc_loses_nothing(&tenant, &space).await?;
     assert_eq!(tenant.workloads(&space.name).await?, workloads);
 
     an_empty_store_deletes_nothing(&tenant, &space).await?;
@@ -91,13 +92,32 @@ async fn until_readiness(space: &Space, web: &Value, ready: bool) -> Result<()> 
     .await
 }
 
+async fn a_deleted_pvc_loses_nothing(tenant: &Tenant, space: &Space) -> Result<()> {
+    let (host, Key { namespace, name }) = (&tenant.host, &tenant.address.key);
+    let written = space.create(CONFIG_MAP, "before-the-deletion", json!({})).await?;
+    let old = host.get(&PVC.at(namespace, &format!("data-{name}-0"))).await?;
+    let delete = ["delete", "pvc", old.name(), "--namespace", namespace, "--wait=false"];
+    let warning = String::from_utf8(host.command("kubectl").args(delete).output().await?.stderr)?;
+    ensure!(warning.contains("Warning") && warning.contains("discard-data"), "{warning}");
+    tenant.until_condition("DataSafe", "VolumeDeleted").await?;
+
+    let is_next = |pvc: &Value| pvc.uid() != old.uid() && pvc.text("status.phase") == "Bound";
+    assert_eq!(
+        host.until(&PVC.of(&old), "is replaced", is_next).await?.at("spec.volumeName"),
+        old.at("spec.volumeName")
+    );
+    tenant.until(&CONFIG_MAP.of(&written), "is kept", |kept| kept.uid() == written.uid()).await?;
+    tenant.until_holding(&["Ready", "DataSafe", "StoreIntact"]).await.map(drop)
+}
+
 async fn an_empty_store_deletes_nothing(tenant: &Tenant, space: &Space) -> Result<()> {
     let (host, Key { namespace, name }) = (&tenant.host, &tenant.address.key);
     let copies = tenant.copied_workloads(&space.name).await?;
     let service = tenant.copy(SERVICE, &space.get(SERVICE, "web").await?).await?;
     let volume = PVC.at(namespace, &format!("data-{name}-0"));
-    host.api.delete(&volume, host.get(&volume).await?.uid(), None).await?;
-    host.delete_until_replaced(&tenant.control_plane_address()).await?;
+    let given_up =
+        host.api.merge(&volume, &json!({"metadata": {"annotations": {"sublet.dev/discard-data": "true"}}})).await?;
+    host.api.delete(&volume, given_up.uid(), None).await?;
 
     let condition = tenant.until_condition("StoreIntact", "StoreChanged").await?;
     let store = tenant.until(&NAMESPACE.at("", "kube-system"), "exists", |_| true).await?;

@@ -13,6 +13,7 @@ mod node_mirror;
 mod operator;
 mod outages;
 mod service_range;
+mod spread;
 mod tolerated_taints;
 mod upgrade;
 mod write_back;

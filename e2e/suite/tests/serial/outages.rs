@@ -4,6 +4,7 @@ use sublet_e2e::disruption::{
     APP, GUARD, allows, copy_stays, deploy_gated, ensure_evicted, ensure_refused, ensure_untouched, evict_copy, idle,
     make_ready, protect, refusal, until_allows,
 };
+use sublet_e2e::mirrors::force_on_mirror;
 use sublet_e2e::nodes::signal;
 use sublet_e2e::prelude::*;
 
@@ -27,7 +28,7 @@ async fn while_the_tenants_api_is_away_its_budgets_hold_and_its_other_pods_go() 
     let space = tenant.space("away").await?;
     let (pods, free) = tokio::try_join!(space.deploy(APP, 2, idle(&json!({}))), space.run("free", labelled("free")))?;
     protect(&space, json!({"maxUnavailable": 1})).await?;
-    until_allows(&tenant, &space, 1).await?;
+    let mirror = PDB.of(&until_allows(&tenant, &space, 1).await?);
     let evict = async |pod: &Value| evict_copy(&tenant, pod, json!({})).await;
 
     let outage = async {
@@ -44,6 +45,13 @@ async fn while_the_tenants_api_is_away_its_budgets_hold_and_its_other_pods_go() 
         for _ in 0..2 {
             refusal(evict(&pods[1]).await, 429)?;
         }
+        let without_mirror = async {
+            force_on_mirror(&host, &mirror, &["delete"]).await?;
+            let message = refusal(evict(&pods[1]).await, 429)?;
+            ensure!(message.contains("no mirror"), "{message}");
+            Ok(())
+        };
+        while_frozen(&tenant.syncer_pod().await?, "syncer", without_mirror).await?;
         ensure!(copy_stays(&tenant, &pods[1]).await?, "the last copy is leaving");
         anyhow::Ok(())
     };

@@ -206,3 +206,17 @@ fn readiness_is_stale_until_the_tenant_sees_the_pod_ready() {
     let originals = [pending, original("a", "False"), original("a", "True"), original("b", "False"), leaving];
     assert_eq!(originals.map(|original| readiness_is_stale(&copy, &original)), [true, true, false, false, false]);
 }
+
+#[test]
+fn a_pod_whose_pdb_has_no_mirror_is_evicted_only_by_its_tenant() {
+    let named =
+        |name: &str| json!({"metadata": {"labels": {names::NAMESPACE: "shop"}, "annotations": {names::NAME: name}}});
+    let mut copy = named("web-0");
+    assert_eq!(unmirrored(&copy, &[]), None);
+    copy.set_annotation(pod::disruption::GUARDED_BY, "web");
+    assert_eq!(unmirrored(&copy, &[named("web")]), None);
+    let pdb = unmirrored(&copy, &[named("other")]).unwrap();
+    assert_eq!(pdb, Key::new("shop", "web"));
+    assert!(matches!(rule_without_mirror(Answer::Unfit("away".into()), &pdb), Ruling::Refuse { code: 429, .. }));
+    assert_eq!(rule_without_mirror(Answer::Evicted, &pdb), Ruling::Evict);
+}

@@ -1,32 +1,19 @@
 //! Removes a tenant from the host. Nothing here needs the tenant's API.
 
-use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::patch::with_resource_version;
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::{Address, DEPLOYMENT, NAMESPACE, POD, SECRET, STATEFUL_SET, VIRTUAL_CLUSTER};
 
-use super::{external_etcd, retention, write_back};
+use super::finalizer::{has_finalizer, set_finalizer};
+use super::{etcd_volumes, external_etcd, retention, write_back};
 use crate::decision::{Decision, component};
 use crate::history::ReadError;
 use crate::kinds::Kind;
-use crate::names::{ARGOCD, FINALIZER, SYNCER};
+use crate::names::{ARGOCD, SYNCER};
 use crate::observe::Observed;
 use crate::tasks::{Listen, TaskKind};
 use crate::write::Write;
-
-fn has_finalizer(object: &Value) -> bool {
-    object.texts("metadata.finalizers").any(|finalizer| finalizer == FINALIZER)
-}
-
-/// The patch that adds Sublet's finalizer or removes it, unless that is done.
-pub fn set_finalizer(observed: &Observed<'_>, address: &Address, is_wanted: bool) -> Option<Write> {
-    let object = observed.json(address).filter(|object| has_finalizer(object) != is_wanted)?;
-    let others = object.texts("metadata.finalizers").filter(|finalizer| *finalizer != FINALIZER);
-    let finalizers: Vec<_> = others.chain(is_wanted.then_some(FINALIZER)).collect();
-    Some(Write::patch(address.clone(), with_resource_version(object, json!({"metadata": {"finalizers": finalizers}}))))
-}
 
 /// Stops the tenant's background tasks and listener, and reverts its changes to host nodes.
 fn wind_down(observed: &Observed<'_>) -> Decision {
@@ -63,7 +50,9 @@ pub fn finalize(observed: &Observed<'_>) -> Result<Decision, ReadError> {
             .map(|namespace| external_etcd::erase(observed, namespace))
             .unwrap_or_default()));
     } else if is_removed && !decision.has_work() && decision.problems.is_empty() {
-        decision.write(observed, set_finalizer(observed, &VIRTUAL_CLUSTER.keyed(&observed.names.key), false));
+        let mut writes = if retains { Vec::new() } else { etcd_volumes::release(observed)? };
+        writes.extend(set_finalizer(observed, &VIRTUAL_CLUSTER.keyed(&observed.names.key), false));
+        decision.write(observed, writes);
         decision.is_busy = false;
     }
     Ok(decision)
@@ -78,10 +67,13 @@ pub fn collect_orphans(observed: &Observed<'_>) -> Result<Decision, ReadError> {
     };
     let orphans: Vec<_> =
         observed.owned.iter().filter(|address| is_elsewhere(address) && !is_retained(observed, address)).collect();
-    if orphans.is_empty() || observed.read_json(VIRTUAL_CLUSTER.keyed(key))?.is_some() {
+    let releases: Vec<_> =
+        observed.pvcs().iter().filter_map(|pvc| set_finalizer(observed, &pvc.address(), false)).collect();
+    if orphans.is_empty() && releases.is_empty() || observed.read_json(VIRTUAL_CLUSTER.keyed(key))?.is_some() {
         return Ok(Decision::default());
     }
     let mut decision = wind_down(observed);
+    decision.write(observed, releases);
     remove(&mut decision, observed, orphans, true);
     Ok(decision)
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
+use sublet_core::risk::{HIGHLY_AVAILABLE, STORE_WRITABLE};
 
+use super::spread;
 use crate::condition::Condition;
 use crate::control_plane::{ControlPlane, MAX_REPLICAS};
 use crate::decision::Decision;
@@ -22,6 +24,10 @@ use crate::write::Write;
 const BUSY_PERIOD: Duration = Duration::from_secs(1);
 const REPLICATED_PERIOD: Duration = Duration::from_secs(15);
 const SINGLE_PERIOD: Duration = Duration::from_mins(1);
+/// Bytes a second. etcd is checked again before writes at this rate could have filled it.
+const FASTEST_GROWTH: u64 = 32 << 20;
+/// A shorter period needs more frequent reconciles than a settled tenant gets.
+const NEARLY_FULL: Duration = Duration::from_secs(10);
 /// A member answers nothing while it is defragmented, so an etcd that stays full is left alone for this long.
 const DEFRAGMENTATION_PERIOD: Duration = Duration::from_mins(2);
 
@@ -42,6 +48,9 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
         Some(_) => REPLICATED_PERIOD,
         None => SINGLE_PERIOD,
     };
+    let period = period
+        .min(last.etcd.free_bytes.map_or(period, |free| Duration::from_secs(free / FASTEST_GROWTH)).max(BUSY_PERIOD));
+    decision.is_busy |= period < NEARLY_FULL && last.etcd.free_bytes.is_some() && !last.etcd.took_step;
     // The first maintenance waits one period after the tenant is created or the leader changes.
     let known_since = plane.set.as_ref().and_then(Kind::created).unwrap_or_default().max(observed.tasks.leading_since);
     if last.is_due(period, now) && known_since + period <= now && config.external_etcd().is_none() {
@@ -67,9 +76,13 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
             .push(BackgroundTask { input: String::new(), work: Work::MaintainEtcd(Box::new(cluster), credentials) });
     }
     if config.replicas > 1 {
-        decision.conditions.push(Condition::true_unless("HighlyAvailable", degradation(plane, last.problem)));
+        let problem = match degradation(plane, last.problem) {
+            None => spread::decide(config, observed, &mut decision)?,
+            problem => problem,
+        };
+        decision.conditions.push(Condition::true_unless(HIGHLY_AVAILABLE, problem));
     }
-    decision.conditions.extend(last.etcd.alarm.map(|cause| Condition::new("StoreWritable", false, cause)));
+    decision.conditions.extend(last.etcd.alarm.map(|cause| Condition::new(STORE_WRITABLE, false, cause)));
     Ok(decision)
 }
 

@@ -9,15 +9,18 @@ mod bootstrap;
 mod certificates;
 pub mod deletion;
 mod etcd;
+pub mod etcd_volumes;
 pub mod expiry;
 mod expose;
 pub mod external_etcd;
+pub mod finalizer;
 mod hostnames;
 pub mod plugins;
 mod restore;
 pub mod retention;
 mod sharing;
 mod sleep;
+mod spread;
 mod upgrade;
 mod write_back;
 

@@ -5,7 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec};
+use k8s_openapi::api::core::v1::{
+    ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec, VolumeResourceRequirements,
+};
 use serde_json::json;
 use sublet_core::names::TENANT;
 use sublet_core::reason::Reason;
@@ -71,7 +73,7 @@ fn is_secured(pvc: &PersistentVolumeClaim) -> bool {
     volume_name(pvc).is_some() && pvc.annotation(RETAINED_PV) == volume_name(pvc)
 }
 
-fn claim_ref(pv: &PersistentVolume) -> ObjectReference {
+pub fn claim_ref(pv: &PersistentVolume) -> ObjectReference {
     pv.spec.as_ref().and_then(|spec| spec.claim_ref.clone()).unwrap_or_default()
 }
 
@@ -158,15 +160,16 @@ pub fn adopt(
         }
         // Without the UID of its old PVC, the PV waits for a PVC of that name and for no other.
         writes.push(Write::patch_version(&pv, json!({"spec": {"claimRef": {"uid": null, "resourceVersion": null}}})));
-        let (volume_name, held) = (Some(pv.name().to_owned()), pv.spec.unwrap_or_default());
-        let capacity = held.capacity.and_then(|mut capacity| capacity.remove("storage")).unwrap_or_default();
-        let storage_class_name = Some(held.storage_class_name.unwrap_or_default());
-        let spec = Some(PersistentVolumeClaimSpec { volume_name, storage_class_name, ..pvc_spec(config, capacity) });
-        writes.push(Write::create(&PersistentVolumeClaim {
-            metadata: config.metadata(CONTROL_PLANE, key),
-            spec,
-            status: None,
-        }));
+        writes.push(Write::create(&claim_for(config, key, pv)));
     }
     Ok(decision.try_write(observed, writes).map(|failure| failure.problem()))
+}
+
+/// A PVC for an existing PV, of that PV's size. Kubernetes expands a PV only when a bound PVC asks for more than it did.
+pub fn claim_for(config: &Config<'_>, key: Key, pv: PersistentVolume) -> PersistentVolumeClaim {
+    let (volume_name, held) = (Some(pv.name().to_owned()), pv.spec.unwrap_or_default());
+    let resources = Some(VolumeResourceRequirements { requests: held.capacity, limits: None });
+    let storage_class_name = Some(held.storage_class_name.unwrap_or_default());
+    let spec = PersistentVolumeClaimSpec { volume_name, storage_class_name, resources, ..pvc_spec(config) };
+    PersistentVolumeClaim { metadata: config.metadata(CONTROL_PLANE, key), spec: Some(spec), status: None }
 }

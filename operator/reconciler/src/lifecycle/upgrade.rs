@@ -29,14 +29,18 @@ const OUTAGE: Duration = Duration::from_mins(1);
 pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, ReadError> {
     let (mut decision, plane, Stage { wait, next_etcd, .. }) =
         (Decision::default(), &observed.control_plane, &config.stage);
+    let failure = config.rolled_back().and_then(|previous| previous.failure.as_ref());
     let problem = match (wait, next_etcd) {
+        _ if failure.is_some() => failure
+            .filter(|_| config.in_use.0 != config.versions.kubernetes || next_etcd.is_some())
+            .map(|failure| Reason::UpgradeFailed.because(format!("the upgrade was rolled back: {}", failure.cause))),
         (Some(Wait::Snapshot(snapshot)), _) => {
             Some(take_snapshot(&mut decision, observed, snapshot, next_etcd.is_some()))
         }
         (_, Some(next)) => Some(rolling(plane.pods().filter(|pod| !plane.is_outdated(pod)), next)),
         (_, None) => progress(plane, &config.versions.kubernetes),
     };
-    decision.is_busy = next_etcd.is_some() && plane.is_settled();
+    decision.is_busy = next_etcd.is_some() && plane.is_settled() && failure.is_none();
     // Other changes wait for the snapshot too, unless they may be what it takes to get one.
     let awaits_snapshot =
         problem.as_ref().is_some_and(|problem| problem.reason == Reason::Snapshotting) && plane.serving() > 0;

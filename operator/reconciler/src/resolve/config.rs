@@ -22,6 +22,7 @@ use crate::names::Names;
 use crate::observe::Observed;
 use crate::options::Install;
 use crate::pki::YEAR;
+use crate::rollback::Previous;
 use crate::versions::stage::{Stage, Upgrade, full_name};
 use crate::versions::{self, Versions};
 
@@ -38,7 +39,9 @@ pub struct Config<'a> {
     pub stage: Stage,
     /// The versions that have served.
     pub in_use: (String, Components),
-    /// As many as the spec asks for.
+    /// While a change to the control plane's pods is unproven, or has failed.
+    pub previous: Option<Previous>,
+    /// As many as the spec asks for, unless that was part of a change that failed.
     pub replicas: usize,
     /// For the tenant's pods, within the class's.
     pub nodes: Selector,
@@ -104,6 +107,13 @@ impl<'a> Config<'a> {
         let versions = request.resolve()?;
         let upgrade = Upgrade { cluster, images: &class.images, versions: &versions, plane: &observed.control_plane };
         let stage = upgrade.stage(observed.now);
+        let in_use = upgrade.in_use(&stage);
+        let previous = Previous::observe(observed, &in_use);
+        let replicas = match &previous {
+            Some(Previous { failure: Some(_), replicas, .. }) => *replicas,
+            _ if spec.control_plane.replicas > Some(1) => MAX_REPLICAS,
+            _ => 1,
+        };
 
         let too_old =
             || Reason::HostTooOld.because("the host has no ServiceCIDR: it must run Kubernetes 1.33 or later");
@@ -116,10 +126,11 @@ impl<'a> Config<'a> {
             cluster,
             spec,
             class,
-            in_use: upgrade.in_use(&stage),
+            in_use,
+            previous,
             versions,
             stage,
-            replicas: if spec.control_plane.replicas > Some(1) { MAX_REPLICAS } else { 1 },
+            replicas,
             nodes: node_pool.and(own("spec.nodes.selector", spec.nodes.selector.as_ref())?),
             control_plane_nodes: syncer_nodes.clone().and(control_plane_nodes),
             syncer_nodes,
@@ -135,6 +146,11 @@ impl<'a> Config<'a> {
 
     pub fn invalid_class(&self, why: &str) -> Problem {
         invalid_class(self.spec, why)
+    }
+
+    /// The control plane that runs in place of the one that the spec and the class describe.
+    pub fn rolled_back(&self) -> Option<&Previous> {
+        self.previous.as_ref().filter(|previous| previous.failure.is_some())
     }
 
     pub fn image(&self, name: &str) -> String {

@@ -9,6 +9,7 @@ pub mod expose;
 mod first_release;
 pub mod network_policies;
 pub mod plugins;
+mod previous;
 pub mod replicas;
 pub mod secrets;
 mod services;

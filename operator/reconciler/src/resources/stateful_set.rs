@@ -16,11 +16,12 @@ use super::desired::{Desired, Group, MetadataExt, amount, node_affinity, secret,
 use super::first_release::{self, FIRST_REQUESTS, SPARED};
 use super::replicas::{Replicas, spread};
 use super::secrets::Issued;
-use super::{configuration, containers};
+use super::{configuration, containers, previous};
 use crate::control_plane::{AWAITED, MEMBERS, members_data};
 use crate::names::{CONTROL_PLANE, INPUTS};
 use crate::observe::Observed;
 use crate::resolve::Config;
+use crate::rollback::{self, ATTEMPT};
 use crate::versions::{COMPONENTS, VERSION};
 
 /// Five times etcd's quota of 2 GiB. A restore holds the old data, the snapshot and the new data at once, and the rest
@@ -43,16 +44,20 @@ pub fn objects(config: &Config<'_>, observed: &Observed<'_>, replicas: &Replicas
     let keys = secret(metadata(names.pki()), &issued.control_plane);
     let files = ConfigMap {
         metadata: metadata(names.suffixed("config")),
-        data: Some(configuration::files(config)),
+        data: Some(
+            config.rolled_back().map_or_else(|| configuration::files(config), |previous| previous.files.clone()),
+        ),
         ..default()
     };
     let inputs = hash(&[&json!(files.data).to_string(), &json!(keys.data).to_string()]);
-    let set = stateful_set(config, observed, replicas, issued, inputs);
-    groups.push(vec![Desired::of(&keys), Desired::of(&files), Desired::of(&set)]);
+    let mut set = stateful_set(config, observed, replicas, issued, inputs);
+    let record = previous::record(config, observed, &set, &files);
+    set.metadata = set.metadata.with_annotations(record.as_ref().map(|_| (ATTEMPT, rollback::inputs(observed))));
+    groups.push(record.into_iter().chain([Desired::of(&keys), Desired::of(&files), Desired::of(&set)]).collect());
     groups
 }
 
-fn has_pvcs(config: &Config<'_>) -> bool {
+pub fn has_pvcs(config: &Config<'_>) -> bool {
     !config.spec.control_plane.storage.ephemeral && config.external_etcd().is_none()
 }
 
@@ -66,18 +71,20 @@ fn stateful_set(
     let plane = &observed.control_plane;
     let pod_metadata = config.template_metadata(CONTROL_PLANE).with_annotations([(INPUTS, inputs)]);
     let pod_metadata = pod_metadata.with_annotations(issued.rotation_stamps());
-    let template = pod_spec::template(pod_metadata, pod(config, observed, replicas, issued));
+    let pod =
+        config.rolled_back().map_or_else(|| pod(config, observed, replicas, issued), |previous| previous.pod.clone());
+    let template = pod_spec::template(pod_metadata, pod);
     let (spared, kept_template) = first_release::spared(config, plane, &template).unzip();
 
     // These are immutable, so the operator creates and grows the PVCs itself.
     let pvc_templates = plane.set.as_ref().map(|set| &set.spec).map_or_else(
         || {
             let metadata = ObjectMeta { name: Some("data".into()), ..config.template_metadata(CONTROL_PLANE) };
-            Some(vec![PersistentVolumeClaim {
-                metadata,
-                spec: Some(pvc_spec(config, default_size(config))),
-                status: None,
-            }])
+            let mut spec = pvc_spec(config);
+            // A PVC from this template must be able to bind the PV of one that was deleted, which may be a smaller one.
+            let first = observed.get::<PersistentVolumeClaim>(&config.names.pvc(0)).and_then(|pvc| pvc.spec);
+            spec.resources = first.and_then(|first| first.volume_name.and(first.resources)).or(spec.resources);
+            Some(vec![PersistentVolumeClaim { metadata, spec: Some(spec), status: None }])
         },
         |spec| spec.volume_claim_templates.clone(),
     );
@@ -110,7 +117,8 @@ fn stateful_set(
 /// waits for its slot among the other tenants.
 fn awaited(config: &Config<'_>, replicas: &Replicas) -> Option<String> {
     let wanted = config.replicas;
-    if config.versions.is_edited && (config.stage.wait.is_some() || !config.versions.etcd_steps.is_empty()) {
+    let is_upgrading = config.stage.wait.is_some() || !config.versions.etcd_steps.is_empty();
+    if config.versions.is_edited && is_upgrading && config.rolled_back().is_none() {
         return Some("the upgrade has not finished: see the condition Upgraded".into());
     }
     let is_scaling = replicas.is_replicated && (replicas.members != wanted || wanted == 1);
@@ -153,10 +161,10 @@ fn default_size(config: &Config<'_>) -> Quantity {
         .map_or(Quantity(DEFAULT_STORAGE.into()), amount)
 }
 
-/// With the size that the spec asks for, or else this one.
-pub fn pvc_spec(config: &Config<'_>, default_size: Quantity) -> PersistentVolumeClaimSpec {
+pub fn pvc_spec(config: &Config<'_>) -> PersistentVolumeClaimSpec {
     let storage = &config.spec.control_plane.storage;
-    let requests = Some([("storage".into(), storage.size.as_ref().map_or(default_size, amount))].into());
+    let requests =
+        Some([("storage".into(), storage.size.as_ref().map_or_else(|| default_size(config), amount))].into());
     PersistentVolumeClaimSpec {
         access_modes: Some(strings(&["ReadWriteOnce"])),
         storage_class_name: storage.storage_class_name.clone(),
@@ -165,13 +173,18 @@ pub fn pvc_spec(config: &Config<'_>, default_size: Quantity) -> PersistentVolume
     }
 }
 
-/// A PVC keeps its StorageClass, and only a bound one can grow.
+pub fn requested_size(spec: &PersistentVolumeClaimSpec) -> Option<&Quantity> {
+    spec.resources.as_ref()?.requests.as_ref()?.get("storage")
+}
+
+/// A PVC keeps its StorageClass and never shrinks, and only a bound one can grow.
 fn pvc(config: &Config<'_>, observed: &Observed<'_>, ordinal: usize) -> PersistentVolumeClaim {
-    let (key, mut spec) = (config.names.pvc(ordinal), pvc_spec(config, default_size(config)));
+    let (key, mut spec) = (config.names.pvc(ordinal), pvc_spec(config));
     if let Some(PersistentVolumeClaim { spec: Some(current), status, .. }) = observed.get(&key) {
+        let grows = exceeds(&json!(requested_size(&spec)), &json!(requested_size(&current)));
         spec.storage_class_name = current.storage_class_name;
         let is_bound = status.and_then(|status| status.phase).is_some_and(|phase| phase == "Bound");
-        if !is_bound || config.spec.control_plane.storage.size.is_none() {
+        if !is_bound || !grows || config.spec.control_plane.storage.size.is_none() {
             spec.resources = current.resources;
         }
     }

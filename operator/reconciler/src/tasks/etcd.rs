@@ -45,7 +45,7 @@ impl Maintenance<'_> {
     pub async fn run(mut self, status: &mut EtcdStatus, now: Timestamp) -> Result<(), Problem> {
         let surveyed = self.survey().await;
         if surveyed.is_ok() {
-            status.alarm = self.cluster.alarm();
+            (status.alarm, status.free_bytes) = (self.cluster.alarm(), Some(self.cluster.free_bytes()));
         }
         let step = surveyed.is_ok().then(|| self.cluster.next(now)).flatten();
         let result = if let Some(step) = step { self.take(step).await } else { surveyed };
@@ -93,7 +93,7 @@ impl Maintenance<'_> {
 
     async fn take(&self, step: Step) -> Result<(), Error> {
         let EtcdCluster { members, leader, config_map, .. } = &self.cluster;
-        let delete_pvc = |ordinal: usize| members[ordinal].pvc.as_ref().map(|pvc| Write::delete(pvc, None));
+        let delete_pvc = |ordinal: usize| members[ordinal].pvc.iter().flat_map(Write::discard).collect::<Vec<_>>();
         match step {
             Step::UpdateConfigMap => {
                 let Some(config_map) = config_map else { return Ok(()) };
@@ -108,7 +108,7 @@ impl Maintenance<'_> {
             Step::Remove(ordinal) => self.reconfigure(&self.cluster.removable(ordinal), false).await?,
             Step::Replace { ordinal, wipe } => {
                 self.reconfigure(&[ordinal], false).await?;
-                self.applier.write_all(delete_pvc(ordinal).filter(|_| wipe)).await?;
+                self.applier.write_all(if wipe { delete_pvc(ordinal) } else { Vec::new() }).await?;
                 // It serves nothing, and the kubelet would wait ever longer before it tried etcd again.
                 self.applier.write_all(members[ordinal].pod.as_ref().map(|pod| Write::delete(pod, Some(1)))).await?;
             }

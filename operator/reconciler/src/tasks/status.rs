@@ -32,6 +32,8 @@ pub struct EtcdStatus {
     /// Whether the last task changed etcd. The next may then start at once.
     pub took_step: bool,
     pub alarm: Option<Problem>,
+    /// What the fullest member has left of its quota.
+    pub free_bytes: Option<u64>,
     pub defragmented_at: Option<Timestamp>,
 }
 

@@ -8,7 +8,7 @@ use sublet_core::resource::{CLASS, DEPLOYMENT, EVENT, NAMESPACE, PV, PVC, SECRET
 use super::host::Host;
 
 /// Deletes the VirtualCluster, and plays the host's namespace controller until it has gone.
-async fn delete(host: &mut Host) {
+pub async fn delete(host: &mut Host) {
     host.api.delete(&host.address());
     for _ in 0..10 {
         host.step().await;

@@ -2,14 +2,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use sublet_core::resource::{PDB, PVC};
+use sublet_core::json::Json;
+use sublet_core::resource::{PDB, POD, PVC};
 use sublet_runtime::api::Api;
 use sublet_testing::settle;
 
 use super::host::Host;
 use crate::controller::Controller;
 
-async fn replicated() -> Host {
+pub async fn replicated() -> Host {
     let mut host = Host::running(json!({}), json!({})).await;
     host.edit(json!({"controlPlane": {"replicas": 3}}));
     host.run_until("HighlyAvailable", "Ready").await;
@@ -72,4 +73,34 @@ async fn the_worst_alarm_is_reported_until_etcd_says_that_it_is_over() {
     host.etcd.0.lock().members = members;
     host.etcd.0.lock().alarms = json!([]);
     assert_eq!(reason_after_a_while(&mut host).await, "");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_etcd_that_fills_is_watched_closely_and_takes_ready_away_before_any_alarm() {
+    let mut host = Host::running(json!({}), json!({})).await;
+    host.etcd.0.lock().db_size = (2 << 30) - (20 << 20);
+    host.now += Duration::from_mins(1);
+    host.step().await;
+    assert_eq!(host.reason("Ready"), "Ready");
+    host.etcd.0.lock().db_size = 2 << 30;
+    host.step().await;
+    host.step().await;
+    assert_eq!([host.reason("Ready"), host.reason("ControlPlaneReady")], ["NoSpace", "Ready"]);
+    host.etcd.0.lock().db_size = 1 << 20;
+    host.run_until("Ready", "Ready").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scale_down_that_waits_for_a_dead_node_names_it() {
+    let mut host = replicated().await;
+    let mut stuck = host.pod(2);
+    stuck.set("metadata.deletionTimestamp", json!(host.now));
+    stuck.set("spec.nodeName", "node3");
+    host.api.put(&PVC.keyed(&host.names.pvc(2)), json!({"metadata": {"finalizers": ["kubernetes.io/pvc-protection"]}}));
+    host.edit(json!({"controlPlane": {"replicas": 1}}));
+    host.step_until(|host| host.replicas() == [1, 1]).await;
+    stuck.set("metadata.finalizers", json!(["test/no-kubelet"]));
+    host.api.put(&POD.of(&stuck), stuck);
+    host.reconcile().await;
+    host.assert_condition("Ready", "Starting", "dev-2 on the node node3 has not stopped");
 }

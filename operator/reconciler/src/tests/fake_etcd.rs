@@ -21,6 +21,7 @@ pub struct State {
     /// The member that takes the cluster for unhealthy.
     pub doubter: Option<u64>,
     pub alarms: Value,
+    pub db_size: u64,
 }
 
 impl Default for FakeEtcd {
@@ -30,6 +31,7 @@ impl Default for FakeEtcd {
             changes: Vec::new(),
             doubter: None,
             alarms: json!([]),
+            db_size: 0,
         })))
     }
 }
@@ -44,7 +46,12 @@ impl State {
         let named = (0..3).find(|one| body.text("ID").parse() == Ok(*one) || body["peerURLs"][0] == peer_url(*one));
         let verb = path.rsplit('/').next().unwrap();
         match (verb, named) {
-            ("status", _) => return (200, json!({"header": {"member_id": asked.to_string()}, "leader": "0"})),
+            ("status", _) => {
+                return (
+                    200,
+                    json!({"header": {"member_id": asked.to_string()}, "leader": "0", "dbSize": self.db_size.to_string()}),
+                );
+            }
             ("alarm", _) => return (200, json!({"alarms": self.alarms})),
             ("compaction" | "defragment", _) => return (200, json!({})),
             ("list", _) => {

@@ -10,7 +10,7 @@ fn api_server_image(pod: &Value) -> &str {
     images.into_iter().find(|image| image.contains("kube-apiserver")).unwrap()
 }
 
-fn end_snapshot(host: &Host, exit_code: i32) {
+pub fn end_snapshot(host: &Host, exit_code: i32) {
     let name = host.pod(0).each("spec.ephemeralContainers[].name").pop().cloned();
     let status = json!({"name": name, "state": {"terminated": {"exitCode": exit_code, "finishedAt": host.now}}});
     host.api.put(&POD.keyed(&host.names.pod(0)), json!({"status": {"ephemeralContainerStatuses": [status]}}));

@@ -50,7 +50,7 @@ pub fn full_name(images: &Images, name: &str) -> String {
     if has_registry { name.to_owned() } else { format!("{registry}/{name}") }
 }
 
-fn version_in(spec: Option<&PodSpec>) -> Option<&str> {
+pub fn version_in(spec: Option<&PodSpec>) -> Option<&str> {
     tag(container(spec, API_SERVER)?.image.as_deref()?)?.strip_prefix('v')
 }
 

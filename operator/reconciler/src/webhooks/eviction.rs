@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use k8s_openapi::api::policy::v1::Eviction;
 use kube::core::admission::AdmissionRequest;
 use serde_json::{Value, json};
-use sublet_core::eviction::{Answer, Request, Ruling, pdb_status_is_stale, readiness_is_stale, rule};
+use sublet_core::eviction::{
+    Answer, Request, Ruling, pdb_status_is_stale, readiness_is_stale, rule, rule_without_mirror, unmirrored,
+};
 use sublet_core::json::Json;
 use sublet_core::kinds::{pdb, pod};
 use sublet_core::resource::{Key, NODE, PDB, POD};
@@ -16,7 +18,7 @@ use sublet_core::sync::copy::{is_copy, original_key};
 use sublet_core::{drain, names};
 use sublet_crds::VirtualCluster;
 use sublet_runtime::admission::Verdict;
-use sublet_runtime::api::{Error, Result};
+use sublet_runtime::api::{Api, Error, Result};
 use sublet_runtime::metrics::{self, IntCounterVec};
 
 use super::state::Webhooks;
@@ -115,9 +117,7 @@ async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request)
     let cluster = store.get::<VirtualCluster>(key).filter(|cluster| !cluster.is_terminating());
     let cluster = cluster.filter(|cluster| !State::current(cluster).is_resting());
     let Some(cluster) = cluster.filter(|_| copy.label(names::OVERDUE).is_none()) else { return Ruling::Evict };
-    let mut mirrors = store.list_json(PDB, copy.namespace());
-    mirrors.retain(|mirror| pdb::covers(mirror, copy));
-    let answer = match tokio::time::timeout(EVICTION_TIMEOUT, ask(webhooks, key, copy, &mirrors, request)).await {
+    let answer = match tokio::time::timeout(EVICTION_TIMEOUT, ask(webhooks, key, copy, request)).await {
         Ok(Ok(answer)) => answer,
         Ok(Err(Error::Refused { code, status })) if !matches!(code, 401 | 502..=504) => {
             Answer::Refused { code, status }
@@ -125,6 +125,11 @@ async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request)
         Ok(Err(error)) => Answer::Unfit(format!("its API does not answer: {error}")),
         Err(_) => Answer::Unfit("its API does not answer in time".into()),
     };
+    // They are read again, since one may have gone while the tenant did not answer.
+    let mirrors = mirrors_of(webhooks, copy);
+    if let Some(pdb) = unmirrored(copy, &mirrors) {
+        return rule_without_mirror(answer, &pdb);
+    }
     let grace = store.class_of(&cluster).drain.unreachable_grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS);
     let unfit_for = webhooks.tenant(key, |tenant| {
         let (now, unfit) = (Instant::now(), &mut tenant.unfit);
@@ -141,28 +146,44 @@ async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request)
     rule(answer, &pdbs, unfit_for < Duration::from_secs(grace.into()))
 }
 
-async fn ask(webhooks: &Webhooks, key: &Key, copy: &Value, mirrors: &[Value], request: &Request) -> Result<Answer> {
+fn mirrors_of(webhooks: &Webhooks, copy: &Value) -> Vec<Value> {
+    let mut mirrors = webhooks.applier.store.list_json(PDB, copy.namespace());
+    mirrors.retain(|mirror| pdb::covers(mirror, copy));
+    mirrors
+}
+
+async fn ask(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request) -> Result<Answer> {
     let tenant = webhooks.client(key)?;
     let permits = webhooks.tenant(key, |tenant| tenant.permits.clone());
     let _permit = permits.acquire().await;
     let pod = POD.keyed(&original_key(copy).unwrap_or_default());
-    // These reads also keep an eviction from being left in the socket of a server that is frozen and may thaw.
-    if let ([mirror], true) = (mirrors, pod::is_healthy(copy)) {
-        let address = PDB.keyed(&original_key(mirror).unwrap_or_default());
-        let mut pauses = SETTLING.into_iter();
-        loop {
-            let mirror = webhooks.applier.store.json(&PDB.of(mirror)).unwrap_or_default();
-            let (tenant_pdb, original) = tokio::try_join!(tenant.get(&address), tenant.get(&pod))?;
-            let doubt = if tenant_pdb.is_some_and(|pdb| pdb_status_is_stale(&mirror, &pdb)) {
-                "it counts on pods that are no longer healthy"
-            } else if original.is_some_and(|original| readiness_is_stale(copy, &original)) {
-                "it does not know yet that the pod is Ready"
-            } else {
-                break;
-            };
-            let Some(pause) = pauses.next() else { return Ok(Answer::Unfit(doubt.into())) };
-            tokio::time::sleep(Duration::from_millis(pause)).await;
-        }
+    let mut pauses = SETTLING.into_iter();
+    while let Some(doubt) = doubt(&tenant, copy, &mirrors_of(webhooks, copy)).await? {
+        let Some(pause) = pauses.next() else { return Ok(Answer::Unfit(doubt.into())) };
+        tokio::time::sleep(Duration::from_millis(pause)).await;
     }
     tenant.create(&pod.part("eviction"), &request.for_tenant(copy)).await.map(|_| Answer::Evicted)
+}
+
+/// Why the tenant might grant an eviction that its PDB should refuse. These reads also keep an eviction from being left
+/// in the socket of a server that is frozen and may thaw.
+async fn doubt(tenant: &Api, copy: &Value, mirrors: &[Value]) -> Result<Option<&'static str>> {
+    let (pdb, mirror) = match (unmirrored(copy, mirrors), mirrors) {
+        _ if !pod::is_healthy(copy) => return Ok(None),
+        (Some(pdb), _) => (pdb, None),
+        (None, [mirror]) => (original_key(mirror).unwrap_or_default(), Some(mirror)),
+        _ => return Ok(None),
+    };
+    let (pdb, pod) = (PDB.keyed(&pdb), POD.keyed(&original_key(copy).unwrap_or_default()));
+    let (pdb, original) = tokio::try_join!(tenant.get(&pdb), tenant.get(&pod))?;
+    Ok(match (pdb, mirror) {
+        (Some(pdb), None) if pdb::is_open(&pdb) => Some("its count of healthy pods cannot be checked"),
+        (Some(pdb), Some(mirror)) if pdb_status_is_stale(mirror, &pdb) => {
+            Some("it counts on pods that are no longer healthy")
+        }
+        _ if original.is_some_and(|original| readiness_is_stale(copy, &original)) => {
+            Some("it does not know yet that the pod is Ready")
+        }
+        _ => None,
+    })
 }

@@ -11,6 +11,8 @@ use crate::sync::{Context, Side};
 
 pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+/// Annotation on a copy: a PodDisruptionBudget that selects its pod. It shows when that one's mirror is missing.
+pub const GUARDED_BY: &str = "sublet.dev/guarded-by";
 const SAFE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 
 pub fn describe(cx: &Context<'_>, pod: &Value, copy: Option<&Value>, wanted: &mut Value) {
@@ -23,17 +25,20 @@ pub fn describe(cx: &Context<'_>, pod: &Value, copy: Option<&Value>, wanted: &mu
     if pod.controller().is_some() {
         wanted.push("metadata.ownerReferences", NAMESPACE.owner(id, &cx.settings.namespace_uid, placeholder.is_none()));
     }
+    let mut pdbs = cx.view().list(Side::Tenant, PDB, pod.namespace());
+    pdbs.retain(|found| pdb::covers(found, pod));
+    wanted.set_annotation(GUARDED_BY, pdbs.iter().map(Json::name).min());
     if copy.is_some_and(|copy| copy.label(names::OVERDUE).is_some()) {
         wanted.set_annotation(DO_NOT_DISRUPT, Value::Null);
         wanted.set_annotation(SAFE_TO_EVICT, "true");
-    } else if pod.annotation(SAFE_TO_EVICT).is_none() && is_movable(cx, pod) {
+    } else if pod.annotation(SAFE_TO_EVICT).is_none() && is_movable(pod) && pdbs.iter().all(pdb::is_open) {
         wanted.set_annotation(SAFE_TO_EVICT, "true");
     }
 }
 
 /// The autoscaler evicts a pod that a Namespace controls only if it is marked safe to evict, and then skips all its own
 /// checks. So they are repeated here.
-fn is_movable(cx: &Context<'_>, pod: &Value) -> bool {
+fn is_movable(pod: &Value) -> bool {
     let replicated = ["ReplicaSet", "ReplicationController", "Job", "StatefulSet"];
     let waived = |volume: &Value| {
         pod.annotation(SAFE_VOLUMES).is_some_and(|list| list.split(',').any(|name| volume["name"] == name))
@@ -42,9 +47,4 @@ fn is_movable(cx: &Context<'_>, pod: &Value) -> bool {
         |volume: &Value| volume.has("hostPath") || volume.has("emptyDir") && volume.text("emptyDir.medium") != "Memory";
     pod.controller().is_some_and(|owner| replicated.contains(&owner.text("kind")))
         && pod.items("spec.volumes").iter().all(|volume| !local(volume) || waived(volume))
-        && cx
-            .view()
-            .list(Side::Tenant, PDB, pod.namespace())
-            .iter()
-            .all(|found| !pdb::covers(found, pod) || pdb::is_open(found))
 }

@@ -1,0 +1,74 @@
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use sublet_core::resource::{Address, NODE, POD, PV, PVC};
+
+use super::etcd::replicated;
+use super::host::Host;
+
+/// The last two members are on the node `b`, and the node `c` has none.
+async fn colocated() -> Host {
+    let host = replicated().await;
+    for node in ["a", "b", "c"] {
+        host.api
+            .put(&NODE.at("", node), json!({"status": {"allocatable": {"cpu": "1", "memory": "8Gi", "pods": "9"}}}));
+    }
+    for (ordinal, node) in ["a", "b", "b"].into_iter().enumerate() {
+        let name = format!("pv-{ordinal}");
+        host.api.put(&POD.keyed(&host.names.pod(ordinal)), json!({"spec": {"nodeName": node}}));
+        host.api.put(&PVC.keyed(&host.names.pvc(ordinal)), json!({"spec": {"volumeName": name}}));
+        host.api.put(&PV.at("", &name), json!({}));
+    }
+    host
+}
+
+async fn evicted(host: &mut Host) -> Vec<usize> {
+    for _ in 0..3 {
+        host.now += Duration::from_mins(1);
+        host.reconcile().await;
+    }
+    (0..3).filter(|ordinal| host.pod(*ordinal).is_null()).collect()
+}
+
+fn tied_to_b() -> Value {
+    let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["b"]}]});
+    json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}})
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_two_members_on_one_node_one_that_can_move_is_evicted() {
+    for (tied, moved) in [("pv-1", 2), ("pv-2", 1)] {
+        let mut host = colocated().await;
+        host.api.put(&PV.at("", tied), tied_to_b());
+        host.reconcile().await;
+        host.assert_condition(
+            "HighlyAvailable",
+            "Colocated",
+            "the node b would stop the API, since it runs dev-1 and dev-2",
+        );
+        assert_eq!(evicted(&mut host).await, [moved]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_member_is_evicted_that_could_not_start_elsewhere() {
+    let hungry = json!({"spec": {"nodeName": "c", "containers": [{"resources": {"requests": {"cpu": "900m"}}}]}});
+    let obstacles: [Vec<(Address, Value)>; 5] = [
+        vec![(NODE.at("", "c"), json!({"spec": {"unschedulable": true}}))],
+        vec![(NODE.at("", "a"), json!({"spec": {"unschedulable": true}}))],
+        vec![(NODE.at("", "c"), json!({"spec": {"taints": [{"key": "gpu", "effect": "NoSchedule"}]}}))],
+        vec![(POD.at("other", "hungry"), hungry)],
+        vec![(PV.at("", "pv-1"), tied_to_b()), (PV.at("", "pv-2"), tied_to_b())],
+    ];
+    for (index, obstacle) in obstacles.into_iter().enumerate() {
+        let mut host = colocated().await;
+        for (address, fields) in obstacle {
+            host.api.put(&address, fields);
+        }
+        assert_eq!(
+            (evicted(&mut host).await.len(), host.reason("HighlyAvailable").as_str()),
+            (0, "Colocated"),
+            "{index}"
+        );
+    }
+}

@@ -11,6 +11,10 @@ pub struct KeyGenerations {
     /// token. Default: none.
     #[schemars(range(min = 1, max = 1_000_000_000))]
     pub service_account: Option<u32>,
+    /// The generation of the key that encrypts Secrets in etcd. Raise it to replace the key, and rewrite every Secret
+    /// with the new one. Default: none.
+    #[schemars(range(min = 1, max = 1_000_000_000))]
+    pub encryption: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

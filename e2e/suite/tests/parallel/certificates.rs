@@ -1,5 +1,6 @@
 //! Keys are replaced on request, and certificates when they have expired.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sublet_e2e::prelude::*;
 
 use crate::support::web_service;
@@ -45,6 +46,8 @@ async fn keys_rotate_with_an_overlap_and_expired_certificates_are_renewed() -> R
     let refusal = old.api.get_path("/api").await.err();
     ensure!(refusal.as_ref().and_then(sublet_runtime::api::Error::code) == Some(401), "{refusal:?}");
 
+    Box::pin(rotate_the_encryption_key(&new, &space.name)).await?;
+
     set(json!({"lifetimeSeconds": 30})).await?;
     until_remaining(&old, "the certificates are short-lived", |seconds| seconds <= 30.0).await?;
     old.edit(json!({"paused": true})).await?;
@@ -55,6 +58,42 @@ async fn keys_rotate_with_an_overlap_and_expired_certificates_are_renewed() -> R
     old.until_ready().await?;
     until_remaining(&old, "the certificates are renewed", |seconds| seconds > 1800.0).await?;
     until_working(&Tenant::open(&old.host, &old.address).await?, &client).await
+}
+
+/// A Secret that admission protects holds the rotation. Afterwards it is read by an API server without the old key.
+async fn rotate_the_encryption_key(tenant: &Tenant, namespace: &str) -> Result<()> {
+    let (held, binding) = (SECRET.at(namespace, "held"), ADMISSION_POLICY_BINDING.at("", "held"));
+    let before = tenant.create(&held, json!({"immutable": true, "stringData": {"text": "kept"}})).await?;
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"], "operations": ["UPDATE"]});
+    let validations = json!([{"expression": "object.metadata.name != 'held'"}]);
+    let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": validations});
+    tenant.create(&ADMISSION_POLICY.at("", "held"), json!({"spec": policy})).await?;
+    tenant.create(&binding, json!({"spec": {"policyName": "held", "validationActions": ["Deny"]}})).await?;
+    let pki = SECRET.at(&tenant.address.key.namespace, &format!("{}-pki", tenant.address.key.name));
+    let entry = async |name: &str| -> Result<String> {
+        let secret = tenant.host.get(&pki).await?;
+        Ok(String::from_utf8(BASE64_STANDARD.decode(secret["data"][name].text(""))?)?)
+    };
+    let old_key = entry("encryption.key").await?;
+
+    tenant.edit(json!({"controlPlane": {"keyGenerations": {"encryption": 1}}})).await?;
+    tenant.until_condition("EncryptionKeyRotated", "Rewriting").await?;
+    let names_it = |cluster: &Value| {
+        let condition = cluster.condition("EncryptionKeyRotated");
+        condition.is_some_and(|condition| condition.text("message").contains(&held.to_string()))
+    };
+    tenant.host.until(&tenant.address, "names the Secret that holds the rotation", names_it).await?;
+    ensure!(tenant.get(&held).await?["data"] == before["data"]);
+    tenant.api.delete(&binding, tenant.get(&binding).await?.uid(), None).await?;
+    tenant.until_condition("EncryptionKeyRotated", "Rotated").await?;
+
+    let has_one_key =
+        |pod: &Value| pod.annotation("sublet.dev/encryption-rotation").is_none() && pod.is_condition_true("Ready");
+    tenant.host.until(&tenant.control_plane_address(), "has only the new key", has_one_key).await?;
+    ensure!(!entry("encryption.json").await?.contains(&old_key) && entry("encryption.retired").await? == old_key);
+    let after = tenant.until(&held, "can be read", |_| true).await?;
+    ensure!(after["data"] == before["data"]);
+    tenant.until_ready().await.map(drop)
 }
 
 async fn exec(tenant: &Tenant, pod: &Value, script: &str) -> Result<String> {

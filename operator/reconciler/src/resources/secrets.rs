@@ -1,7 +1,6 @@
 //! A tenant's keys. The CAs are in the operator's namespace, and all else is derived from them.
 
 use k8s_openapi::api::core::v1::{Pod, Secret};
-use serde_json::json;
 use sublet_core::kinds::metrics;
 use sublet_core::names::SYNCER_USER;
 use sublet_core::plugin;
@@ -10,6 +9,7 @@ use sublet_core::settings::CLUSTER_DOMAIN;
 
 use super::desired::secret;
 use super::expose;
+use crate::encryption;
 use crate::kinds::Kind;
 use crate::names::{CONTROL_PLANE, SYNCER, hostname};
 use crate::observe::Observed;
@@ -18,7 +18,7 @@ use crate::pods::PodExt;
 use crate::records::EtcdAccount;
 use crate::resolve::Config;
 use crate::resolve::external_etcd::admin_keys;
-use crate::rotation::{self, CAS, Rotation, Subject, trusted};
+use crate::rotation::{self, CAS, Rotation, Stage, Subject, trusted};
 
 const MASTERS: Option<&str> = Some("system:masters");
 /// What pods are to trust, once there has been a rotation. `ca.crt` signs, so it can hold only one certificate.
@@ -39,8 +39,14 @@ impl Issued {
         Rotation::read(&self.cas, subject)
     }
 
-    /// The annotations that tell which pods have the keys of a rotation that is under way.
+    /// The annotations that tell which of the control plane's pods have the keys of a rotation that is under way.
     pub fn rotation_stamps(&self) -> impl Iterator<Item = (String, String)> {
+        let own = [(encryption::ANNOTATION, encryption::stamp(&self.cas))];
+        self.syncer_stamps().chain(own.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))))
+    }
+
+    /// Those for the keys that the syncer has too.
+    pub fn syncer_stamps(&self) -> impl Iterator<Item = (String, String)> {
         Subject::ALL.into_iter().filter_map(|subject| Some((subject.annotation(), self.rotation(subject)?.stamp()?)))
     }
 }
@@ -58,14 +64,23 @@ pub fn cas(config: &Config<'_>, observed: &Observed<'_>) -> Result<Secret, Error
         // Should this Secret be lost, etcd's data must stay readable, and clients and tokens valid. The CAs that guard
         // the syncer and etcd are not taken from a namespace that the operator does not trust.
         keys = observed.keys(&config.names.pki());
-        keys.0.retain(|name, _| ["ca.crt", "ca.key", "sa.key", "sa.pub", "encryption.key"].contains(&name.as_str()));
+        keys.0.retain(|name, _| {
+            ["ca.crt", "ca.key", "sa.key", "sa.pub"]
+                .iter()
+                .chain(&encryption::ENTRIES)
+                .any(|kept| *kept == name.as_str())
+        });
     }
     for name in CAS.into_iter().chain((!config.spec.plugins.is_empty()).then_some(PLUGIN_CA)) {
         keys.ensure_ca(name, now)?;
     }
     keys.ensure_key_pair("sa")?;
-    keys.ensure_random("encryption.key");
     let asked = &config.spec.control_plane.key_generations;
+    if let Some(generation) = asked.encryption.filter(|_| keys.get(encryption::KEY).is_empty()) {
+        encryption::record(&mut keys, generation, Stage::Rotated);
+    }
+    keys.ensure_random(encryption::KEY);
+    encryption::advance(&mut keys, asked.encryption, observed);
     for (subject, asked) in Subject::ALL.into_iter().zip([asked.authority, asked.service_account]) {
         if let Some(generation) = asked.filter(|_| is_new) {
             Rotation { generation, ..Rotation::default() }.write(&mut keys, subject);
@@ -105,7 +120,10 @@ pub fn issue(config: &Config<'_>, observed: &Observed<'_>) -> Result<Issued, Err
         Leaf::client("scheduler", "ca", "system:kube-scheduler", None),
     ];
     let mut control_plane = issue(names.pki(), &cas, &leaves)?;
-    for name in ["ca.crt", "ca.key", "sa.key", "encryption.key"] {
+    for name in ["ca.crt", "ca.key", "sa.key"] {
+        control_plane.set(name, cas.get(name));
+    }
+    for name in encryption::ENTRIES.into_iter().filter(|name| !cas.get(name).is_empty()) {
         control_plane.set(name, cas.get(name));
     }
     for name in ["etcd-ca.crt", "front-proxy-ca.crt", "sa.pub"] {
@@ -119,7 +137,7 @@ pub fn issue(config: &Config<'_>, observed: &Observed<'_>) -> Result<Issued, Err
     // A node of the tenant's own has a certificate from the CSR API, and looks up the API server's in this bundle.
     let scrapers = config.class.monitoring.client_certificates.as_ref().map(|pem| format!("{}\n", pem.trim()));
     control_plane.set("nodes-ca.crt", bundle(&["ca", "kubelet-ca"]) + &scrapers.unwrap_or_default());
-    control_plane.set("encryption.json", encryption(cas.get("encryption.key")));
+    control_plane.set("encryption.json", encryption::configuration(&cas));
     if let Some((etcd, workloads)) = config.external_etcd().zip(observed.workloads.as_ref()) {
         let (admin, user) = (admin_keys(observed, etcd).unwrap_or_default(), EtcdAccount::wanted(etcd, workloads).user);
         control_plane.0.extend(issue(names.pki(), &admin, &[Leaf::client("store", "client-ca", &user, None)])?.0);
@@ -139,13 +157,6 @@ pub fn issue(config: &Config<'_>, observed: &Observed<'_>) -> Result<Issued, Err
     let mut admin = issue(names.kubeconfig(), &cas, &[Leaf::client("tls", "ca", "kubernetes-admin", MASTERS)])?;
     admin.set("ca.crt", bundle(&["ca"]));
     Ok(Issued { cas, control_plane, syncer, admin })
-}
-
-fn encryption(key: &str) -> String {
-    let providers = json!([{"secretbox": {"keys": [{"name": "sublet", "secret": key}]}}, {"identity": {}}]);
-    let resources = json!([{"resources": ["secrets"], "providers": providers}]);
-    json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources})
-        .to_string()
 }
 
 fn api_hosts(config: &Config<'_>, observed: &Observed<'_>) -> Vec<String> {

@@ -4,12 +4,14 @@ mod bootstrap;
 mod etcd;
 mod etcd_user;
 mod manifests;
+mod rewrite;
 mod runner;
 mod status;
 mod wake_listener;
 
 pub use bootstrap::Bootstrap;
 pub use etcd_user::EtcdUser;
+pub use rewrite::Rewrite;
 pub use runner::{BackgroundTask, Runner, Work};
 pub use status::{ListenerStatus, TaskKind, Tasks};
 pub use wake_listener::Listen;

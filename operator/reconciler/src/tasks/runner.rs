@@ -16,6 +16,7 @@ use tracing::Instrument;
 use super::bootstrap::Bootstrap;
 use super::etcd::Maintenance;
 use super::etcd_user::EtcdUser;
+use super::rewrite::Rewrite;
 use super::status::{ListenerStatus, TaskKind, TaskStatus, Tasks};
 use super::wake_listener::{Listen, WakeListener};
 use crate::apply::Applier;
@@ -39,6 +40,7 @@ pub enum Work {
     CreateEtcdUser(Box<EtcdUser>),
     DeleteEtcdUser(Box<EtcdUser>),
     Bootstrap(Bootstrap),
+    RewriteSecrets(Rewrite),
 }
 
 #[derive(Default)]
@@ -52,7 +54,7 @@ pub struct Runner {
     connect: Connect,
     leading_since: Timestamp,
     tenants: Mutex<HashMap<Key, Tenant>>,
-    permits: Arc<[Semaphore; 2]>,
+    permits: Arc<[Semaphore; 3]>,
     own_addresses: OnceCell<Vec<String>>,
     stop: CancellationToken,
 }
@@ -65,7 +67,7 @@ impl Drop for Runner {
 
 impl Runner {
     pub fn new(applier: Applier, connect: Connect, now: Timestamp) -> Self {
-        let permits = Arc::new([TASKS_AT_ONCE; 2].map(Semaphore::new));
+        let permits = Arc::new([TASKS_AT_ONCE; 3].map(Semaphore::new));
         let (tenants, own_addresses, stop) = Default::default();
         Self { applier, connect, leading_since: now, tenants, permits, own_addresses, stop }
     }
@@ -98,6 +100,7 @@ impl Runner {
             Work::MaintainEtcd(..) => TaskKind::Etcd,
             Work::CreateEtcdUser(_) | Work::DeleteEtcdUser(_) => TaskKind::ExternalEtcd,
             Work::Bootstrap(_) => TaskKind::Bootstrap,
+            Work::RewriteSecrets(_) => TaskKind::Secrets,
         };
         let mut last = TaskStatus { is_running: true, ..self.tasks(key).last(kind, &input) };
         last.input = input;
@@ -105,12 +108,13 @@ impl Runner {
         let (applier, connect, permits) = (self.applier.clone(), self.connect.clone(), self.permits.clone());
         let (shared, item) = (status.clone(), WorkItem::Cluster(key.clone()));
         let guard = self.spawn(async move {
-            let _permit = if kind == TaskKind::Etcd {
-                None
-            } else {
-                permits[usize::from(kind == TaskKind::Bootstrap)].acquire().await.ok()
+            let _permit = match kind {
+                TaskKind::Etcd => None,
+                TaskKind::ExternalEtcd => permits[0].acquire().await.ok(),
+                TaskKind::Bootstrap => permits[1].acquire().await.ok(),
+                TaskKind::Secrets => permits[2].acquire().await.ok(),
             };
-            let mut etcd = last.etcd.clone();
+            let (mut etcd, mut next_page) = (last.etcd.clone(), last.next_page.clone());
             let result = match work {
                 Work::MaintainEtcd(cluster, credentials) => {
                     let maintenance = Maintenance { applier: &applier, connect, credentials, cluster: *cluster };
@@ -119,6 +123,7 @@ impl Runner {
                 Work::CreateEtcdUser(user) => user.create(&applier, &connect).await,
                 Work::DeleteEtcdUser(user) => user.delete(&applier, &connect).await,
                 Work::Bootstrap(bootstrap) => bootstrap.run(&applier, &connect).await,
+                Work::RewriteSecrets(rewrite) => rewrite.run(&connect, &mut next_page).await,
             };
             let problem = result.err();
             if let Some(problem) = problem.as_ref().filter(|_| problem != last.problem) {
@@ -128,7 +133,8 @@ impl Runner {
             let is_urgent = kind != TaskKind::Etcd || etcd.took_step && !last.etcd.took_step;
             let (ended, failures) =
                 (Some(now + began.elapsed()), if problem.is_some() { last.failures + 1 } else { 0 });
-            *shared.lock() = TaskStatus { input: last.input, is_running: false, ended, problem, failures, etcd };
+            *shared.lock() =
+                TaskStatus { input: last.input, is_running: false, ended, problem, failures, etcd, next_page };
             if is_urgent {
                 applier.store.enqueue(item, 1);
             }

@@ -14,6 +14,7 @@ use rcgen::{
 };
 use sublet_runtime::api::Credentials;
 use time::OffsetDateTime;
+use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::GeneralName;
 use x509_parser::pem::parse_x509_pem;
 
@@ -23,6 +24,10 @@ pub const CA_LIFETIME: Duration = YEAR.saturating_mul(30);
 const BACKDATING: Duration = Duration::from_mins(5);
 /// How many generations of a CA a client may have missed.
 const LONGEST_CHAIN: usize = 4;
+/// The shortest and the longest lifetime that a class can set, in seconds.
+const LIFETIMES: (u64, u64) = (30, 315_360_000);
+/// More than the operator puts in a Secret. Whoever can add others must not keep it verifying signatures.
+const MOST_CERTIFICATES: usize = 32;
 
 pub type Error = rcgen::Error;
 
@@ -48,6 +53,15 @@ impl<'a> Leaf<'a> {
     pub fn server(name: &'a str, ca: &'a str, hosts: Vec<String>) -> Self {
         Self { name, ca, user: name, group: None, hosts }
     }
+}
+
+/// What a certificate that is due for renewal was issued with.
+struct Due {
+    ca: String,
+    user: String,
+    group: Option<String>,
+    hosts: Vec<String>,
+    lifetime: Duration,
 }
 
 fn params(user: &str, hosts: Vec<String>, now: Timestamp, lifetime: Duration) -> Result<CertificateParams, Error> {
@@ -189,18 +203,61 @@ impl Keys {
         self.set(&key, pair.serialize_pem());
         Ok(())
     }
+
+    /// These entries, with each certificate that has less than a third of its lifetime left issued again as it was, if
+    /// `is_allowed`. A kubeconfig among them gets the new one.
+    pub fn renewed(&self, cas: &Self, now: Timestamp, is_allowed: impl Fn(&Leaf<'_>) -> bool) -> Result<Self, Error> {
+        let mut keys = self.clone();
+        for name in self.certificate_names().take(MOST_CERTIFICATES) {
+            let Some(Due { ca, user, group, hosts, lifetime }) = self.due(name, cas, now) else { continue };
+            let leaf = Leaf { name, ca: &ca, user: &user, group: group.as_deref(), hosts };
+            if !is_allowed(&leaf) {
+                continue;
+            }
+            keys.issue(&leaf, cas, &Self::default(), now, lifetime)?;
+            let (certificate, key) = (format!("{name}.crt"), format!("{name}.key"));
+            let mut chain = keys.get(&certificate).to_owned();
+            chain.extend(certificates(self.get(&certificate)).skip(1));
+            keys.set(&certificate, chain);
+            for entry in [certificate, key] {
+                let (old, new) = (self.base64(&entry), keys.base64(&entry));
+                for text in keys.0.values_mut() {
+                    *text = text.replace(&old, &new);
+                }
+            }
+        }
+        Ok(keys)
+    }
+
+    /// Of the certificates whose keys are here.
+    fn certificate_names(&self) -> impl Iterator<Item = &str> {
+        let names = self.0.keys().filter_map(|entry| entry.strip_suffix(".crt"));
+        names.filter(|name| self.0.contains_key(&format!("{name}.key")))
+    }
+
+    /// The Secret may be one that the tenant's admin can edit. So a certificate counts only with its own key, and the
+    /// signature of one of `cas`: then renewing it grants nothing new.
+    fn due(&self, name: &str, cas: &Self, now: Timestamp) -> Option<Due> {
+        let [text, key] = ["crt", "key"].map(|ending| self.get(&format!("{name}.{ending}")));
+        let pem = parse_x509_pem(text.as_bytes()).ok()?.1;
+        let certificate = pem.parse_x509().ok()?;
+        let (start, end) =
+            (certificate.validity().not_before.timestamp(), certificate.validity().not_after.timestamp());
+        let seconds = u64::try_from(end - start).ok()?.saturating_sub(BACKDATING.as_secs());
+        let lifetime = Duration::from_secs(seconds.clamp(LIFETIMES.0, LIFETIMES.1));
+        if certificate.is_ca() || end >= (now + lifetime / 3).as_second() || !has_key(&certificate, key) {
+            return None;
+        }
+        let ca = cas.certificate_names().find(|ca| is_signed(&certificate, cas.get(&format!("{ca}.crt"))))?;
+        let subject = certificate.subject();
+        let user = subject.iter_common_name().next()?.as_str().ok()?.to_owned();
+        let group = subject.iter_organization().next().and_then(|group| group.as_str().ok()).map(str::to_owned);
+        let hosts = hosts_of(&certificate)?.into_iter().collect();
+        Some(Due { ca: ca.to_owned(), user, group, hosts, lifetime })
+    }
 }
 
-fn is_good(
-    certificate: &str,
-    key: &str,
-    leaf: &Leaf<'_>,
-    ca: &str,
-    now: Timestamp,
-    lifetime: Duration,
-) -> Option<bool> {
-    let (certificate, ca) = (parse_x509_pem(certificate.as_bytes()).ok()?.1, parse_x509_pem(ca.as_bytes()).ok()?.1);
-    let (certificate, ca) = (certificate.parse_x509().ok()?, ca.parse_x509().ok()?);
+fn hosts_of(certificate: &X509Certificate<'_>) -> Option<BTreeSet<String>> {
     let host = |name: &GeneralName<'_>| match name {
         GeneralName::DNSName(name) => Some((*name).to_owned()),
         GeneralName::IPAddress(bytes) => {
@@ -212,14 +269,36 @@ fn is_good(
         _ => None,
     };
     let names = certificate.subject_alternative_name().ok()?;
-    let hosts: BTreeSet<_> = names.iter().flat_map(|names| &names.value.general_names).filter_map(host).collect();
+    Some(names.iter().flat_map(|names| &names.value.general_names).filter_map(host).collect())
+}
+
+fn has_key(certificate: &X509Certificate<'_>, key: &str) -> bool {
+    KeyPair::from_pem(key).is_ok_and(|key| *certificate.public_key().subject_public_key.data == *key.public_key_raw())
+}
+
+fn is_signed(certificate: &X509Certificate<'_>, ca: &str) -> bool {
+    let Ok((_, pem)) = parse_x509_pem(ca.as_bytes()) else { return false };
+    pem.parse_x509().is_ok_and(|ca| certificate.verify_signature(Some(ca.public_key())).is_ok())
+}
+
+fn is_good(
+    certificate: &str,
+    key: &str,
+    leaf: &Leaf<'_>,
+    ca: &str,
+    now: Timestamp,
+    lifetime: Duration,
+) -> Option<bool> {
+    let pem = parse_x509_pem(certificate.as_bytes()).ok()?.1;
+    let certificate = pem.parse_x509().ok()?;
+    let hosts = hosts_of(&certificate)?;
     let end = Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?;
     Some(
         (now + lifetime / 3..=now + lifetime + BACKDATING).contains(&end)
             && hosts == leaf.hosts.iter().cloned().collect()
             && certificate.subject().iter_common_name().any(|name| name.as_str() == Ok(leaf.user))
-            && *certificate.public_key().subject_public_key.data == *KeyPair::from_pem(key).ok()?.public_key_raw()
-            && certificate.verify_signature(Some(ca.public_key())).is_ok(),
+            && has_key(&certificate, key)
+            && is_signed(&certificate, ca),
     )
 }
 
@@ -239,6 +318,30 @@ mod tests {
         assert_eq!(link.subject().as_raw(), new.subject().as_raw());
         assert_eq!(link.public_key().raw, new.public_key().raw);
         assert_eq!(keys.first_expiry(), Some((now + CA_LIFETIME).as_second()));
+    }
+
+    #[test]
+    fn a_certificate_is_renewed_as_it_was_and_only_with_its_own_key_and_a_known_ca() {
+        let now = Timestamp::from_second(1_800_000_000).unwrap();
+        let (mut cas, mut others, mut keys, late) = (Keys::default(), Keys::default(), Keys::default(), now + YEAR);
+        cas.ensure_ca("ca", now).unwrap();
+        others.ensure_ca("ca", now).unwrap();
+        let leaf = Leaf { name: "tls", ca: "ca", user: "u", group: Some("g"), hosts: vec!["fd00::1".into()] };
+        keys.issue(&leaf, &cas, &Keys::default(), now, YEAR).unwrap();
+        keys.set("tls.crt", [keys.get("tls.crt"), others.get("ca.crt")].concat());
+
+        let renewed = keys.renewed(&cas, late, |_| true).unwrap();
+        let due = renewed.due("tls", &cas, late + YEAR).unwrap();
+        assert_eq!((due.user.as_str(), due.group.as_deref(), due.lifetime), ("u", Some("g"), YEAR));
+        assert_eq!((due.hosts, renewed.first_expiry()), (leaf.hosts, Some((late + YEAR).as_second())));
+        assert!(renewed.get("tls.crt").ends_with(others.get("ca.crt")), "the chain is lost");
+
+        let mut wrong_key = keys.clone();
+        wrong_key.set("tls.key", others.get("ca.key"));
+        assert!(wrong_key.renewed(&cas, late, |_| true).unwrap() == wrong_key);
+        assert!(keys.renewed(&others, late, |_| true).unwrap() == keys);
+        assert!(keys.renewed(&cas, late, |_| false).unwrap() == keys);
+        assert!(keys.renewed(&cas, now + YEAR / 2, |_| true).unwrap() == keys);
     }
 
     #[test]

@@ -57,7 +57,36 @@ async fn keys_rotate_with_an_overlap_and_expired_certificates_are_renewed() -> R
     old.edit(json!({"paused": false})).await?;
     old.until_ready().await?;
     until_remaining(&old, "the certificates are renewed", |seconds| seconds > 1800.0).await?;
-    until_working(&Tenant::open(&old.host, &old.address).await?, &client).await
+    until_working(&Tenant::open(&old.host, &old.address).await?, &client).await?;
+
+    Box::pin(renew_while_stalled(&old, &class, &client)).await
+}
+
+/// The tenant still works once the certificates that it had when it stalled have expired.
+async fn renew_while_stalled(tenant: &Tenant, class: &str, client: &Value) -> Result<()> {
+    let class = CLASS.at("", class);
+    let set = async |spec: Value| tenant.host.api.merge(&class, &json!({"spec": spec})).await;
+    set(json!({"certificates": {"lifetimeSeconds": 90}})).await?;
+    until_remaining(tenant, "the certificates are short-lived", |seconds| seconds <= 90.0).await?;
+    tenant.until_ready().await?;
+    let (before, pod) = (Tenant::open(&tenant.host, &tenant.address).await?, tenant.control_plane_address());
+    let first = tenant.host.get(&pod).await?;
+    set(json!({"namespaceSelector": {"matchLabels": {"admitted": "none"}}})).await?;
+    tenant.until_condition("Stalled", "NotAllowed").await?;
+
+    let is_replaced = |pod: &Value| pod.uid() != first.uid() && pod.is_condition_true("Ready");
+    tenant.host.until(&pod, "is replaced", is_replaced).await?;
+    eventually("the earlier kubeconfig has expired", async || {
+        let refusal = before.api.get_path("/api").await.err();
+        ensure!(refusal.as_ref().and_then(sublet_runtime::api::Error::code) == Some(401), "{refusal:?}");
+        Ok(())
+    })
+    .await?;
+    until_working(&Tenant::open(&tenant.host, &tenant.address).await?, client).await?;
+
+    set(json!({"namespaceSelector": {"matchLabels": null}, "certificates": {"lifetimeSeconds": 3600}})).await?;
+    until_remaining(tenant, "the class applies again", |seconds| seconds > 1800.0).await?;
+    tenant.until_ready().await.map(drop)
 }
 
 /// A Secret that admission protects holds the rotation. Afterwards it is read by an API server without the old key.

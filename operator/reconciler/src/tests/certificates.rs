@@ -1,12 +1,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{DEPLOYMENT, SECRET, SERVICE};
+use sublet_core::resource::{CLASS, DEPLOYMENT, Key, SECRET, SERVICE};
 
-use super::host::Host;
+use super::host::{Host, install};
 use crate::history::History;
+use crate::names::INPUTS;
 use crate::observe::{Observed, Shared};
 use crate::pki::CA_LIFETIME;
 use crate::resources::secrets::first_expiries;
@@ -90,4 +91,67 @@ async fn a_tenant_restored_from_its_namespace_alone_keeps_its_keys_and_takes_up_
     assert!(LASTING.iter().all(|lasting| kept.iter().any(|name| name == lasting)), "only {kept:?} are kept");
     assert!(!kept.iter().any(|name| name == "dev-pki/apiserver"), "the certificate is for the old ClusterIP");
     assert_eq!(host.settings().api_address, "10.96.7.99");
+}
+
+fn pod_uids(host: &Host) -> [String; 3] {
+    [0, 1, 2].map(|ordinal| host.pod(ordinal).uid().to_owned())
+}
+
+/// How many of the control plane's pods are none of these.
+fn replaced(host: &Host, earlier: &[String; 3]) -> usize {
+    pod_uids(host).iter().filter(|uid| !earlier.contains(*uid)).count()
+}
+
+fn without_inputs(mut templates: [Value; 2]) -> [Value; 2] {
+    for template in &mut templates {
+        template.map_mut("metadata.annotations").remove(INPUTS);
+    }
+    templates
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_tenant_renews_its_certificates_and_nothing_else_and_is_not_restarted_when_the_stall_ends() {
+    let class = json!({"certificates": {"lifetimeSeconds": 6000}, "argocd": {"namespace": "argocd"}});
+    let mut host = Host::running(json!({"controlPlane": {"replicas": 3}, "argocd": {}}), class).await;
+    host.run_until("HighlyAvailable", "Ready").await;
+    let (keys, templates, pods) = (private_keys(&host), host.templates(), pod_uids(&host));
+    host.edit(json!({"className": "missing", "controlPlane": {"optimizeFor": "Density"}}));
+    host.run_until("Stalled", "ClassMissing").await;
+    assert!(private_keys(&host) == keys && host.templates() == templates);
+
+    host.now += Duration::from_secs(4500);
+    for expected in 0..=3 {
+        host.step().await;
+        assert_eq!(replaced(&host, &pods), expected);
+    }
+    assert_eq!(kept(&host, &keys), LASTING);
+    assert!(host.templates().iter().all(|template| !templates.contains(template)), "a pod keeps its old files");
+    assert_eq!(without_inputs(host.templates()), without_inputs(templates));
+    let (admin, argocd) = (host.keys(&host.names.kubeconfig()), Key::new("argocd", &host.names.argocd_secret()));
+    assert!(host.keys(&argocd).get("config").contains(&admin.base64("tls.key")));
+    assert!(["tls.crt", "tls.key"].iter().all(|entry| admin.get("value").contains(&admin.base64(entry))));
+
+    let (secrets, templates, pods) = (host.api.list(SECRET), host.templates(), pod_uids(&host));
+    host.edit(json!({"className": null, "controlPlane": {"optimizeFor": null}}));
+    host.run_until("Ready", "Ready").await;
+    assert!(host.api.list(SECRET) == secrets, "a Secret is not as the spec would have it");
+    assert_eq!((host.templates(), pod_uids(&host)), (templates, pods));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_tenants_renewal_goes_on_after_any_write_that_fails() {
+    for path in ["/secrets/dev-pki", "/statefulsets/", "/deployments/"] {
+        let mut host = Host::running(json!({}), json!({"certificates": {"lifetimeSeconds": 600}})).await;
+        let (keys, templates, pods) = (private_keys(&host), host.templates(), pod_uids(&host));
+        host.api.remove(&CLASS.at("", "default"));
+        host.now += Duration::from_secs(100_000);
+        host.api.refuse("PATCH", path, 403, "not now");
+        host.step().await;
+        host.assert_condition("Reconciled", "HostRefused", "");
+        host.api.allow_all();
+        host.restart_operator(install());
+        host.step_until(|host| replaced(host, &pods) == 1).await;
+        assert_eq!(kept(&host, &keys), LASTING);
+        assert!(host.templates().iter().all(|template| !templates.contains(template)), "{path}");
+    }
 }

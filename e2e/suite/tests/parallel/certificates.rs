@@ -59,7 +59,27 @@ async fn keys_rotate_with_an_overlap_and_expired_certificates_are_renewed() -> R
     until_remaining(&old, "the certificates are renewed", |seconds| seconds > 1800.0).await?;
     until_working(&Tenant::open(&old.host, &old.address).await?, &client).await?;
 
-    Box::pin(renew_while_stalled(&old, &class, &client)).await
+    Box::pin(renew_while_stalled(&old, &class, &client)).await?;
+    Box::pin(lose_the_cas_of_three_replicas(&old, &client)).await
+}
+
+/// etcd's members get a new CA, and none of the old ones would accept a new one.
+async fn lose_the_cas_of_three_replicas(tenant: &Tenant, client: &Value) -> Result<()> {
+    tenant.edit(json!({"controlPlane": {"replicas": 3}})).await?;
+    let Key { namespace, name } = &tenant.address.key;
+    let pods = [0, 1, 2].map(|ordinal| POD.at(namespace, &format!("{name}-{ordinal}")));
+    for pod in &pods {
+        tenant.host.until(pod, "is Ready", |pod| pod.is_condition_true("Ready")).await?;
+    }
+    tenant.until_ready().await?;
+    let cas = SECRET.at(OPERATOR_NAMESPACE, &format!("{}-authority", tenant.id));
+    tenant.host.api.delete(&cas, tenant.host.get(&cas).await?.uid(), None).await?;
+    let has_new_cas =
+        |pod: &Value| pod.annotation("sublet.dev/cas-rebuilt-at").is_some() && pod.is_condition_true("Ready");
+    for pod in &pods {
+        tenant.host.until(pod, "is Ready with the new CAs", has_new_cas).await?;
+    }
+    until_working(&Tenant::open(&tenant.host, &tenant.address).await?, client).await
 }
 
 /// The tenant still works once the certificates that it had when it stalled have expired.

@@ -25,6 +25,10 @@ const MASTERS: Option<&str> = Some("system:masters");
 pub const BUNDLE: &str = "ca-bundle.crt";
 /// Only the plugins' port trusts this CA, and that port trusts no other.
 pub const PLUGIN_CA: &str = "plugin-ca";
+/// An entry of the CA Secret: when it was made in place of one that was lost.
+const REBUILT: &str = "rebuilt";
+/// Annotation on the control plane's pod template, which holds that time.
+pub const REBUILT_AT: &str = "sublet.dev/cas-rebuilt-at";
 
 pub struct Issued {
     pub cas: Keys,
@@ -39,9 +43,11 @@ impl Issued {
         Rotation::read(&self.cas, subject)
     }
 
-    /// The annotations that tell which of the control plane's pods have the keys of a rotation that is under way.
+    /// The annotations that tell which of the control plane's pods have the keys of a rotation that is under way, or
+    /// of a rebuilt CA Secret.
     pub fn rotation_stamps(&self) -> impl Iterator<Item = (String, String)> {
-        let own = [(encryption::ANNOTATION, encryption::stamp(&self.cas))];
+        let own =
+            [(encryption::ANNOTATION, encryption::stamp(&self.cas)), (REBUILT_AT, self.cas.0.get(REBUILT).cloned())];
         self.syncer_stamps().chain(own.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))))
     }
 
@@ -70,6 +76,9 @@ pub fn cas(config: &Config<'_>, observed: &Observed<'_>) -> Result<Secret, Error
                 .chain(&encryption::ENTRIES)
                 .any(|kept| *kept == name.as_str())
         });
+        if observed.control_plane.set.is_some() {
+            keys.set(REBUILT, now.to_string());
+        }
     }
     for name in CAS.into_iter().chain((!config.spec.plugins.is_empty()).then_some(PLUGIN_CA)) {
         keys.ensure_ca(name, now)?;

@@ -155,3 +155,20 @@ async fn a_stalled_tenants_renewal_goes_on_after_any_write_that_fails() {
         assert!(host.templates().iter().all(|template| !templates.contains(template)), "{path}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn when_the_ca_secret_is_lost_all_replicas_are_replaced_at_once_and_only_then() {
+    let mut host = Host::running(json!({"controlPlane": {"replicas": 3}}), json!({})).await;
+    host.run_until("HighlyAvailable", "Ready").await;
+    for expected in [3, 1] {
+        let pods = pod_uids(&host);
+        if expected == 3 {
+            host.api.remove(&SECRET.keyed(&host.names.cas()));
+        } else {
+            host.edit(json!({"controlPlane": {"optimizeFor": "Speed"}}));
+        }
+        host.step_until(|host| replaced(host, &pods) > 0).await;
+        assert_eq!(replaced(&host, &pods), expected);
+        host.run_until("Ready", "Ready").await;
+    }
+}

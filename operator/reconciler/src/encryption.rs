@@ -78,19 +78,23 @@ pub fn rollout(keys: &Keys, observed: &Observed<'_>) -> Option<String> {
     (all_have_it && all_serve).then(|| hash(&identity))
 }
 
-/// A backup holds one key, and a restore replaces it.
-fn is_backing_up_or_restoring(observed: &Observed<'_>) -> bool {
+/// That of a backup, or of a restore's check of its file. It reads the key once.
+fn has_running_job(observed: &Observed<'_>) -> bool {
     let runs = |job: &Value| !job.is_condition_true("Complete") && !job.is_condition_true("Failed");
-    observed.restore().attempt.is_some() || observed.list_json::<Job>().any(runs)
+    observed.list_json::<Job>().any(runs)
 }
 
 /// Takes the next step, if one is due. A rotation always finishes before another begins.
 pub fn advance(keys: &mut Keys, asked: Option<u32>, observed: &Observed<'_>) {
+    // A restore replaces the key.
+    if observed.restore().attempt.is_some() {
+        return;
+    }
     let Rotation { generation, stage, .. } = rotation(keys).unwrap_or_default();
     let is_rewritten = |input: String| observed.tasks.last(TaskKind::Secrets, &input).is_complete();
     match stage {
         Stage::Rotated => {
-            if let Some(asked) = requested(keys, asked).filter(|_| !is_backing_up_or_restoring(observed)) {
+            if let Some(asked) = requested(keys, asked).filter(|_| !has_running_job(observed)) {
                 keys.ensure_random(NEXT);
                 record(keys, asked, Stage::Trusting);
             }

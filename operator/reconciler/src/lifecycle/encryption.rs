@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
+use sublet_crds::Conditions;
 use sublet_runtime::api::url;
 use sublet_runtime::backoff;
 
-use crate::condition::Condition;
+use crate::condition::{CONTROL_PLANE_READY, Condition};
 use crate::decision::Decision;
 use crate::encryption::{is_under_way, requested, rollout, rotation};
 use crate::history::ReadError;
@@ -18,11 +19,20 @@ use crate::tasks::{BackgroundTask, Rewrite, TaskKind, Work};
 
 const FIRST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// Far longer than it takes to replace a pod.
+const OUTAGE: Duration = Duration::from_mins(5);
 
-/// Whether the tenant's Secrets may need more than one key. A Job reads the key from the control plane's Secret, which
+/// Whether a backup or a restore has to wait for a rotation. A Job reads the key from the control plane's Secret, which
 /// is written after the CA Secret.
+///
+/// A rotation does not count while its control plane stays down: it cannot finish, and a restore may be the only way
+/// to recover. It goes on afterwards, from the backup's key.
 pub fn is_rotating(observed: &Observed<'_>) -> bool {
-    [observed.names.cas(), observed.names.pki()].iter().any(|secret| is_under_way(&observed.keys(secret)))
+    let ready = observed.cluster.condition(CONTROL_PLANE_READY);
+    let down_since = ready.filter(|ready| ready.status != "True").map(|ready| ready.last_transition_time.0);
+    let is_down =
+        observed.control_plane.serving() == 0 && down_since.is_some_and(|since| since <= observed.now - OUTAGE);
+    !is_down && [observed.names.cas(), observed.names.pki()].iter().any(|secret| is_under_way(&observed.keys(secret)))
 }
 
 pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, ReadError> {

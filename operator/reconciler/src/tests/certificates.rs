@@ -134,7 +134,7 @@ async fn a_stalled_tenant_renews_its_certificates_and_nothing_else_and_is_not_re
     let (secrets, templates, pods) = (host.api.list(SECRET), host.templates(), pod_uids(&host));
     host.edit(json!({"className": null, "controlPlane": {"optimizeFor": null}}));
     host.run_until("Ready", "Ready").await;
-    assert!(host.api.list(SECRET) == secrets, "a Secret is not as the spec would have it");
+    assert_eq!(host.api.list(SECRET), secrets, "a Secret is not as the spec would have it");
     assert_eq!((host.templates(), pod_uids(&host)), (templates, pods));
 }
 

@@ -1,5 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -12,6 +13,9 @@ use super::host::Host;
 use crate::control_plane::MAX_REPLICAS;
 use crate::controller::Controller;
 use crate::encryption::KEY;
+use crate::history::History;
+use crate::lifecycle::encryption::is_rotating;
+use crate::observe::{Observed, Shared};
 use crate::tenant_client::Connect;
 
 const ROTATED: &str = "EncryptionKeyRotated";
@@ -92,6 +96,19 @@ impl Fixture {
         let keys = configuration.each("resources[].providers[].secretbox.keys[]");
         assert!(keys.iter().all(|key| key["name"] == "sublet"));
         keys.into_iter().map(|key| key.text("secret").to_owned()).collect()
+    }
+
+    fn holds_up_restores(&self) -> bool {
+        let (host, history) = (&self.host, History::default());
+        let (store, key) = (host.controller.store(), &host.names.key);
+        is_rotating(&Observed::new(
+            store,
+            key,
+            &history,
+            &Shared::default(),
+            host.controller.runner.tasks(key),
+            host.now,
+        ))
     }
 
     fn ask(&self, generation: u32) {
@@ -206,7 +223,7 @@ async fn a_secret_that_cannot_be_rewritten_is_named_and_keeps_its_key() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_rotation_waits_while_the_tenant_sleeps() {
+async fn a_rotation_waits_while_no_api_server_runs_and_then_soon_holds_up_no_restore() {
     let mut fixture = Fixture::new(json!({}), 3).await;
     let old = fixture.key();
     fixture.host.annotate(SLEEP_REQUESTED, &fixture.host.now.to_string());
@@ -214,8 +231,14 @@ async fn a_rotation_waits_while_the_tenant_sleeps() {
     fixture.ask(1);
     fixture.steps(5).await;
     assert_eq!((fixture.host.reason(ROTATED).as_str(), fixture.key()), ("Trusting", old.clone()));
+    assert!(fixture.holds_up_restores());
+    fixture.host.now += Duration::from_mins(5);
+    assert!(!fixture.holds_up_restores());
     fixture.host.annotate(WAKE_REQUESTED, &fixture.host.now.to_string());
+    fixture.until("Rewriting", "").await;
+    assert!(fixture.holds_up_restores());
     fixture.until_rotated(1, &old).await;
+    assert!(!fixture.holds_up_restores());
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,7 +1,7 @@
 //! Replaces the key that encrypts a tenant's Secrets, so that at no moment an API server lacks the key to one.
 //!
-//! Every API server first reads with the new key, and then writes with it. The old key is dropped only when every Secret
-//! has been rewritten. How far that has come is kept beside the keys, so that one write changes both.
+//! Every API server first reads with the new key, and then writes with it. The old key is dropped only when every
+//! Secret has been rewritten. How far that has come is kept beside the keys, so that one write changes both.
 
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;

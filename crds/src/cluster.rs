@@ -103,7 +103,7 @@ pub struct ControlPlane {
     /// 1, or 3 for a tenant that survives the loss of a node or a PV. It can change either way. Default: 1.
     #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == 1 || self == 3", "message": "must be 1 or 3"}]))]
     pub replicas: Option<u32>,
-    /// Rotates the tenant's keys, with an overlap that the class sets.
+    /// Rotates the tenant's CAs, its service-account key, or the key that encrypts its Secrets.
     pub key_generations: crate::KeyGenerations,
     /// Where etcd keeps the tenant's objects.
     pub storage: Storage,

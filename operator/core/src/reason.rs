@@ -198,8 +198,17 @@ reasons! {
         UpgradeFailed: "A pod of the new version does not come up, and the upgrade has stopped. On `Upgraded`."
             => "Remove the cause that the message gives. While `status.version` is the old one, setting \
                 `spec.version` back undoes the upgrade.",
-        Trusting: "A new key is trusted, and does not sign yet. On `AuthorityRotated`, `ServiceAccountKeyRotated`."
+        Trusting: "A new key is trusted, and is not in use yet. On `AuthorityRotated`, `ServiceAccountKeyRotated`, \
+             `EncryptionKeyRotated`."
             => "Wait. The message says when the new key comes into use.",
+        RotationPending: "A backup or a restore is under way, so the rotation has not begun. On \
+             `EncryptionKeyRotated`."
+            => "Wait. It begins when that has finished.",
+        Rewriting: "Secrets are being encrypted with the new key. On `EncryptionKeyRotated`."
+            => "Wait. It goes on while the tenant is awake and all of its API servers are Ready.",
+        RewriteFailed: "A Secret could not be rewritten, so the old key stays. On `EncryptionKeyRotated`."
+            => "Have the tenant's webhooks and admission policies let the user `system:sublet:syncer` update the \
+                Secret that the message names, or delete that Secret. It is tried again every 30 seconds.",
         Retiring: "The new key signs, and the old one is still trusted. On `AuthorityRotated`, \
              `ServiceAccountKeyRotated`."
             => "Before the time in the message, replace the copied kubeconfigs or long-lived tokens that the old \

@@ -6,6 +6,7 @@ mod control_plane;
 mod controller;
 mod decision;
 pub mod drains;
+mod encryption;
 mod etcd_cluster;
 mod health;
 mod history;

@@ -92,7 +92,9 @@ impl Plan {
             self.decision.write(observed, pause(observed));
             return Err(Outcome::Paused);
         }
-        let config = resolve(observed).map_err(Outcome::Stalled)?;
+        let config = resolve(observed)
+            .inspect_err(|_| self.decision.include(lifecycle::renewal::decide(observed)))
+            .map_err(Outcome::Stalled)?;
         self.is_admitted = true;
         let queued = observed.history.current.queued;
         if queued == Some(Limit::Start) {

@@ -8,6 +8,7 @@ mod backup_job;
 mod bootstrap;
 mod certificates;
 pub mod deletion;
+pub mod encryption;
 mod etcd;
 pub mod etcd_volumes;
 pub mod expiry;
@@ -15,7 +16,9 @@ mod expose;
 pub mod external_etcd;
 pub mod finalizer;
 mod hostnames;
+mod lost_cas;
 pub mod plugins;
+pub mod renewal;
 mod restore;
 pub mod retention;
 mod sharing;
@@ -34,7 +37,9 @@ type Feature = fn(&Config<'_>, &Observed<'_>) -> Result<Decision, ReadError>;
 pub const FEATURES: &[Feature] = &[
     sharing::decide,
     certificates::decide,
+    encryption::decide,
     upgrade::decide,
+    lost_cas::decide,
     etcd::decide,
     write_back::decide,
     hostnames::decide,

@@ -74,7 +74,7 @@ fn take_snapshot(decision: &mut Decision, observed: &Observed<'_>, snapshot: &Sn
 }
 
 /// The next pod is replaced only when those before it serve, so a change that does not work costs one replica.
-fn to_replace(plane: &ControlPlane, now: Timestamp) -> Vec<&Pod> {
+pub(super) fn to_replace(plane: &ControlPlane, now: Timestamp) -> Vec<&Pod> {
     let outdated: Vec<_> = plane.pods().filter(|pod| plane.is_outdated(pod) && !pod.is_terminating()).collect();
     let up_to_date = plane.pods().filter(|pod| pod.is_serving() && !plane.is_outdated(pod)).count();
     let is_long_down = |pod: &&Pod| pod.ready_changed_at().is_none_or(|since| since + OUTAGE < now);

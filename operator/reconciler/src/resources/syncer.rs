@@ -63,7 +63,7 @@ fn deployment(config: &Config<'_>, replicas: &Replicas, issued: &Issued, setting
         replicas: Some(replicas.syncer),
         revision_history_limit: Some(0),
         selector: match_labels(config.selector(SYNCER)),
-        template: pod_spec::template(pod_metadata.with_annotations(issued.rotation_stamps()), pod(config, settings)),
+        template: pod_spec::template(pod_metadata.with_annotations(issued.syncer_stamps()), pod(config, settings)),
         ..default()
     };
     let sharing = &settings.sharing;

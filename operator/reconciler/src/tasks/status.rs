@@ -12,6 +12,7 @@ pub enum TaskKind {
     Etcd,
     ExternalEtcd,
     Bootstrap,
+    Secrets,
 }
 
 #[derive(Clone, Default)]
@@ -25,6 +26,8 @@ pub struct TaskStatus {
     /// How many have failed in a row.
     pub failures: u32,
     pub etcd: EtcdStatus,
+    /// Where the next task goes on, in a list that is too long for one.
+    pub next_page: Option<String>,
 }
 
 #[derive(Clone, Default)]
@@ -63,6 +66,11 @@ impl Tasks {
 }
 
 impl TaskStatus {
+    /// Whether the last one succeeded, and left nothing for another.
+    pub fn is_complete(&self) -> bool {
+        self.ended.is_some() && !self.is_running && self.problem.is_none() && self.next_page.is_none()
+    }
+
     /// Whether there has been none yet, or the last ended this long ago.
     pub fn is_due(&self, wait: Duration, now: Timestamp) -> bool {
         !self.is_running

@@ -5,6 +5,7 @@ mod certificates;
 mod classes;
 mod creation;
 mod deletion;
+mod encryption;
 mod etcd;
 mod etcd_volumes;
 mod expose;

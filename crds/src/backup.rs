@@ -71,7 +71,7 @@ pub struct VirtualClusterBackupStatus {
 #[schemars(extend("x-kubernetes-validations" = [
     {"rule": "!has(self.schedule) || has(self.destination)", "message": "a schedule needs a destination"},
     {
-        "rule": "!has(self.restore) || has(self.restore.destination) || has(self.destination)",
+        "rule": "!has(self.restore) || !has(self.restore.file) || has(self.restore.destination) || has(self.destination)",
         "message": "a restore needs the destination that holds its file",
     },
 ]))]
@@ -87,17 +87,34 @@ pub struct Backups {
     /// How many scheduled backups to keep. Older ones are deleted, with their files. Default: 7.
     #[schemars(range(min = 1, max = 1000))]
     pub keep: Option<u32>,
-    /// Replaces all of the tenant's objects with those of a backup, once. Default: none.
+    /// Replaces all of the tenant's objects, once. To ask again for what was restored, refused or has failed, remove
+    /// `restore` and add it. Default: none.
     pub restore: Option<BackupRestore>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "[has(self.file), has(self.fromMember), self.?undo.orValue(false)].exists_one(given, given)",
+    "message": "give one of file, fromMember and undo",
+}]))]
 pub struct BackupRestore {
-    /// The backup's `status.file`. To ask again for a file that was restored or refused, remove `restore` and add it.
+    /// The backup's `status.file`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(pattern(FILE_PATTERN))]
     pub file: String,
     /// Where the file is. Default: `backups.destination`.
     pub destination: Option<BackupDestination>,
+    /// Recovers an etcd that has lost its quorum, from the member with this ordinal. The others' data is discarded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 2))]
+    pub from_member: Option<u32>,
+    /// Restores the objects that were saved before the last restore. Default: false.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub undo: Option<bool>,
+    /// Does not save the present objects first, so this restore cannot be undone. Default: false.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skip_save: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

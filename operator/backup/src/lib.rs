@@ -6,6 +6,7 @@
 mod archive;
 mod invalid;
 mod legacy;
+mod member;
 mod steps;
 mod storage;
 mod task;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,14 +23,15 @@ use tokio_util::io::{InspectReader, InspectWriter, StreamReader, SyncIoBridge};
 
 use crate::invalid::Invalid;
 use crate::task::{
-    BACKUP_KEY, ETCD_AUTHORITY, ETCD_CERTIFICATE, ETCD_KEY, HOPELESS, Origin, Outcome, RESTORED, SNAPSHOT, STAGING,
-    STORE_KEY, Step, TIMEOUT, Task,
+    BACKUP_KEY, ETCD_AUTHORITY, ETCD_CERTIFICATE, ETCD_KEY, HOPELESS, MEMBER, Origin, Outcome, RESTORED, SNAPSHOT,
+    STAGING, STORE_KEY, Step, TIMEOUT, Task,
 };
-use crate::{archive, storage};
+use crate::{archive, member, storage};
 
 /// The part size of a multipart upload.
 const PART_SIZE: usize = 8 << 20;
 const ETCD_ATTEMPTS: u32 = 8;
+const EMPTY: Invalid = Invalid("that member of etcd has none of the tenant's objects");
 
 /// What a file has before etcd's snapshot.
 #[derive(Deserialize, Serialize)]
@@ -64,7 +65,8 @@ async fn carry_out(task: &Task) -> Result<Outcome> {
     match &task.step {
         Step::Save { etcd, origin, expire } => {
             let storage = storage()?;
-            let mut outcome = save(storage.clone(), &task.file, etcd, origin.clone()).await?;
+            let snapshot = open_snapshot(etcd).await?;
+            let mut outcome = save(storage.clone(), &task.file, origin.clone(), |file| receive(snapshot, file)).await?;
             for file in expire {
                 match storage.delete(&file.as_str().into()).await {
                     Ok(()) | Err(object_store::Error::NotFound { .. }) => outcome.expired.push(file.clone()),
@@ -77,6 +79,20 @@ async fn carry_out(task: &Task) -> Result<Outcome> {
         Step::Verify => Ok(read(&*storage()?, &task.file, io::sink()).await?.0),
         Step::Fetch { volume, checksum } => fetch(&*storage()?, &task.file, Path::new(volume), checksum).await,
         Step::Swap { volume } => swap(Path::new(volume)).map(|()| Outcome::default()),
+        Step::SaveMember { origin, .. } => {
+            let Some(database) = member::database(Path::new(MEMBER))? else { return Ok(Outcome::default()) };
+            save(storage()?, &task.file, origin.clone(), |file| Ok(member::write_snapshot(database, file)?)).await
+        }
+        Step::CheckMember { .. } => {
+            member::database(Path::new(MEMBER))?.ok_or(EMPTY)?;
+            Ok(Outcome::default())
+        }
+        Step::CopyMember { volume, .. } => {
+            let database = member::database(Path::new(MEMBER))?.ok_or(EMPTY)?;
+            let mut snapshot = File::create(empty_staging(Path::new(volume))?.join(SNAPSHOT))?;
+            member::write_snapshot(database, &mut snapshot)?;
+            Ok(Outcome::default())
+        }
     }
 }
 
@@ -99,10 +115,27 @@ async fn open_snapshot(url: &str) -> Result<Snapshot> {
     }
 }
 
+/// It blocks.
+fn receive(mut snapshot: Snapshot, file: &mut dyn Write) -> Result<()> {
+    let runtime = Handle::current();
+    while let Some(chunk) = runtime
+        .block_on(async { timeout(TIMEOUT, snapshot.next_chunk()).await })?
+        .context("etcd's snapshot broke off")?
+    {
+        file.write_all(chunk)?;
+    }
+    Ok(())
+}
+
 /// The file appears whole or not at all.
-async fn save(storage: Arc<dyn ObjectStore>, file: &str, etcd: &str, origin: Origin) -> Result<Outcome> {
+async fn save(
+    storage: Arc<dyn ObjectStore>,
+    file: &str,
+    origin: Origin,
+    write_snapshot: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
+) -> Result<Outcome> {
     let manifest = serde_json::to_string(&Manifest { origin: origin.clone(), encryption_key: variable(STORE_KEY)? })?;
-    let (key, mut snapshot) = (variable(BACKUP_KEY)?, open_snapshot(etcd).await?);
+    let key = variable(BACKUP_KEY)?;
     let mut upload = BufWriter::with_capacity(storage, file.into(), PART_SIZE).with_max_concurrency(1);
     spawn_blocking(move || {
         let (runtime, mut checksum, mut outcome) = (Handle::current(), Sha256::new(), Outcome::default());
@@ -113,12 +146,7 @@ async fn save(storage: Arc<dyn ObjectStore>, file: &str, etcd: &str, origin: Ori
         let write = || {
             let mut writer =
                 archive::encrypt(&key, &manifest, SyncIoBridge::new(InspectWriter::new(&mut upload, tally)))?;
-            while let Some(chunk) = runtime
-                .block_on(async { timeout(TIMEOUT, snapshot.next_chunk()).await })?
-                .context("etcd's snapshot broke off")?
-            {
-                writer.write_all(chunk)?;
-            }
+            write_snapshot(&mut writer)?;
             anyhow::Ok(writer.finish().map(drop)?)
         };
         if let Err(error) = write() {
@@ -154,12 +182,17 @@ async fn read(
     .await?
 }
 
-async fn fetch(storage: &dyn ObjectStore, file: &str, volume: &Path, checksum: &str) -> Result<Outcome> {
+fn empty_staging(volume: &Path) -> Result<PathBuf> {
     let staging = volume.join(STAGING);
     match fs::remove_dir_all(&staging) {
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
         _ => fs::create_dir(&staging)?,
     }
+    Ok(staging)
+}
+
+async fn fetch(storage: &dyn ObjectStore, file: &str, volume: &Path, checksum: &str) -> Result<Outcome> {
+    let staging = empty_staging(volume)?;
     let (outcome, key) = read(storage, file, File::create(staging.join(SNAPSHOT))?).await.inspect_err(|_| {
         // etcd may be started again, and needs the disk space.
         let _ = fs::remove_dir_all(&staging);
@@ -171,11 +204,15 @@ async fn fetch(storage: &dyn ObjectStore, file: &str, volume: &Path, checksum: &
 /// Replaces etcd's data directory with the restored one. The old one is intact until then.
 fn swap(volume: &Path) -> Result<()> {
     let (staging, data) = (volume.join(STAGING), volume.join("data"));
-    ensure!(staging.join(RESTORED).is_dir(), "etcdutl left no data directory");
-    if data.exists() {
-        fs::rename(&data, staging.join("replaced"))?;
+    if staging.join(RESTORED).is_dir() {
+        if data.exists() {
+            fs::rename(&data, staging.join("replaced"))?;
+        }
+        fs::rename(staging.join(RESTORED), &data)?;
+    } else {
+        // This step starts only after etcdutl has succeeded, so an earlier pod has moved what that made.
+        ensure!(data.join("member").is_dir(), "etcdutl left no data directory");
     }
-    fs::rename(staging.join(RESTORED), &data)?;
     // The data is replaced, so nothing may report a failure any more.
     let _ = File::open(volume).and_then(|directory| directory.sync_all());
     let _ = fs::remove_dir_all(&staging);
@@ -195,6 +232,18 @@ mod tests {
         swap(&volume).unwrap();
         assert!(volume.join("data/new").exists() && !volume.join("data/old").exists());
         assert!(!volume.join(STAGING).exists());
+        fs::remove_dir_all(&volume).unwrap();
+    }
+
+    #[test]
+    fn a_swap_that_was_interrupted_or_has_finished_can_be_repeated() {
+        let volume = std::env::temp_dir().join(format!("sublet-swap-again-{}", std::process::id()));
+        fs::create_dir_all(volume.join(STAGING).join("replaced/member/old")).unwrap();
+        fs::create_dir_all(volume.join(STAGING).join(RESTORED).join("member/new")).unwrap();
+        for _ in 0..2 {
+            swap(&volume).unwrap();
+            assert!(volume.join("data/member/new").exists() && !volume.join(STAGING).exists());
+        }
         fs::remove_dir_all(&volume).unwrap();
     }
 }

@@ -25,6 +25,10 @@ pub const AZURE_KEY: &str = "AZURE_STORAGE_ACCOUNT_KEY";
 
 /// Where a destination that is a PVC is mounted.
 pub const VOLUME: &str = "/backups";
+/// Where the PV of a stopped member is mounted, for a step that reads its data.
+pub const MEMBER: &str = "/member";
+/// etcd's database on a member's PV.
+pub const DATABASE: &str = "data/member/snap/db";
 /// The directory on etcd's PV in which a restore is prepared.
 pub const STAGING: &str = "restore";
 /// The snapshot in there.
@@ -52,8 +56,14 @@ pub enum Step {
     Verify,
     /// Puts the file's snapshot on etcd's PV, beside its data directory.
     Fetch { volume: String, checksum: String },
-    /// Replaces etcd's data directory with what etcdutl has made of the snapshot.
+    /// Replaces etcd's data directory with what etcdutl has made of the snapshot. It can be repeated.
     Swap { volume: String },
+    /// Writes the file from a stopped member's data. If the member has none, the outcome has no checksum.
+    SaveMember { member: usize, origin: Origin },
+    /// Fails unless a stopped member has data.
+    CheckMember { member: usize },
+    /// As `Fetch`, with a stopped member's data in place of a file's.
+    CopyMember { member: usize, volume: String },
 }
 
 /// What a backup is of. This is part of the stored format.
@@ -71,7 +81,7 @@ pub struct Origin {
 }
 
 /// Whoever can see the pod can read this.
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Outcome {
     pub origin: Origin,

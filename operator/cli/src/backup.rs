@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use http::Method;
 use serde_json::{Value, json};
 use sublet_core::json::{Json, difference, without_nulls};
-use sublet_core::reason::Reason;
-use sublet_core::resource::BACKUP;
+use sublet_core::resource::{BACKUP, STATEFUL_SET};
+use sublet_runtime::api::Filter;
 
 use crate::host::{Host, explained};
 use crate::output;
@@ -13,7 +13,7 @@ use crate::wait::{self, Step, Timeout};
 
 const REQUEST: &str = "spec.backups.restore";
 const RESTORED: &str = "Restored";
-/// The reasons with which a restore waits for a person.
+/// The reasons of a restore that is over without having been carried out.
 const DEAD_ENDS: [&str; 3] = ["BackupRefused", "Failed", "Unsupported"];
 
 #[derive(clap::Args)]
@@ -31,15 +31,28 @@ pub struct Save {
 }
 
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("source").required(true)))]
 pub struct Restore {
     /// The tenant whose objects are replaced
     tenant: String,
     /// A backup's object in the same namespace
-    #[arg(long, required_unless_present = "file", conflicts_with = "file")]
+    #[arg(long, group = "source")]
     backup: Option<String>,
     /// A backup's file at the tenant's destination
-    #[arg(long)]
+    #[arg(long, group = "source")]
     file: Option<String>,
+    /// The tenant's last complete backup
+    #[arg(long, group = "source")]
+    latest: bool,
+    /// The member of etcd that survived a loss of quorum: 0, 1 or 2
+    #[arg(long, group = "source", value_name = "N", value_parser = clap::value_parser!(u32).range(0..3))]
+    from_member: Option<u32>,
+    /// What was saved before the last restore
+    #[arg(long, group = "source")]
+    undo: bool,
+    /// Do not save the present objects first, so that this cannot be undone
+    #[arg(long)]
+    skip_save: bool,
     #[command(flatten)]
     timeout: Timeout,
 }
@@ -88,6 +101,43 @@ async fn request_for(host: &Host, name: &str) -> Result<Value> {
     Ok(without_nulls(json!({"file": backup.at("status.file"), "destination": destination})))
 }
 
+fn latest<'a>(backups: &'a [Value], tenant: &str) -> Option<&'a Value> {
+    let complete =
+        backups.iter().filter(|one| one.text("spec.clusterName") == tenant && one.is_condition_true("Ready"));
+    complete.max_by_key(|backup| backup.time("status.completedAt"))
+}
+
+async fn request(host: &Host, arguments: &Restore) -> Result<Value> {
+    let mut request = if let Some(name) = &arguments.backup {
+        request_for(host, name).await?
+    } else if arguments.latest {
+        let (tenant, backups) = (&arguments.tenant, host.api.list(BACKUP, &host.namespace, Filter::ALL).await?);
+        let backup = latest(&backups, tenant)
+            .with_context(|| format!("{tenant} has no complete VirtualClusterBackup: name a file with --file"))?;
+        output::note(&format!("The last backup is {}, of {}", backup.name(), backup.text("status.completedAt")));
+        request_for(host, backup.name()).await?
+    } else {
+        json!({"file": arguments.file, "fromMember": arguments.from_member, "undo": arguments.undo.then_some(true)})
+    };
+    request["skipSave"] = json!(arguments.skip_save.then_some(true));
+    Ok(without_nulls(request))
+}
+
+/// The operator takes up a request once. It remembers the last that it carried out and the last that it did not, for as
+/// long as the spec has any.
+async fn must_forget(host: &Host, cluster: &Value, request: &Value) -> bool {
+    let reason = cluster.condition(RESTORED).map_or("", |restored| restored.text("reason"));
+    let is_same = ["file", "fromMember", "undo"].iter().all(|field| cluster.at(REQUEST)[*field] == request[*field]);
+    if reason != RESTORED && !DEAD_ENDS.contains(&reason) {
+        return false;
+    } else if is_same || reason == RESTORED || cluster.is_condition_true("Ready") {
+        return true;
+    }
+    // A new tenant that waits for its restore has carried out none, and would start empty without a request.
+    let set = host.api.get(&STATEFUL_SET.at(&host.namespace, cluster.name())).await.ok().flatten();
+    set.is_none_or(|set| set.int("spec.replicas") != Some(0))
+}
+
 async fn ask(host: &Host, cluster: &Value, change: Value) -> Result<Value> {
     let mut patch = json!({"metadata": {"uid": cluster.uid()}});
     patch.set(REQUEST, change);
@@ -114,15 +164,8 @@ pub fn restored(cluster: &Value) -> Result<Step> {
 pub async fn restore(host: &Host, arguments: Restore) -> Result<()> {
     let (tenant, timeout) = (&arguments.tenant, &arguments.timeout);
     let (address, mut cluster) = (host.address(tenant), host.cluster(tenant).await?);
-    let request = match &arguments.backup {
-        Some(name) => request_for(host, name).await?,
-        None => json!({"file": arguments.file}),
-    };
-    let reason = cluster.condition(RESTORED).map_or("", |restored| restored.text("reason"));
-    let is_over =
-        [Reason::Restored, Reason::BackupRefused, Reason::Unsupported].iter().any(|over| over.to_string() == reason);
-    if is_over && cluster.at(REQUEST)["file"] == request["file"] {
-        // The operator carries out or refuses a request once, for as long as the spec names it.
+    let request = request(host, &arguments).await?;
+    if must_forget(host, &cluster, &request).await {
         ask(host, &cluster, Value::Null).await?;
         cluster = timeout.insisting().until(&host.api, &address, forgotten).await?;
     }
@@ -139,6 +182,23 @@ pub async fn restore(host: &Host, arguments: Restore) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_latest_backup_is_the_tenants_own_that_completed_last() {
+        let backup = |name: &str, tenant: &str, day: u8, ready: &str| {
+            let conditions = json!([{"type": "Ready", "status": ready}]);
+            let status = json!({"completedAt": format!("2026-01-0{day}T00:00:00Z"), "conditions": conditions});
+            json!({"metadata": {"name": name}, "spec": {"clusterName": tenant}, "status": status})
+        };
+        let backups = [
+            backup("last", "dev", 2, "True"),
+            backup("older", "dev", 1, "True"),
+            backup("failed", "dev", 3, "False"),
+            backup("foreign", "other", 4, "True"),
+        ];
+        assert_eq!(latest(&backups, "dev").unwrap().name(), "last");
+        assert!(latest(&backups, "new").is_none());
+    }
 
     #[test]
     fn an_earlier_restores_result_is_not_taken_for_this_ones() {

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use sublet_backup::Outcome;
 use sublet_core::names::{TenantId, hash};
 use sublet_core::report::Problem;
 use sublet_crds::{BackupDestination, ExternalEtcd, VirtualClusterSpec};
@@ -17,37 +18,93 @@ const RESTORE: &str = "sublet.dev/restore";
 const EXTERNAL_ETCD: &str = "sublet.dev/external-store";
 
 /// A restore's progress. It keeps a retained tenant from a second restore when its VirtualCluster is applied again.
-/// It is on the workload namespace and on etcd's first PVC, so that it outlives the loss of either.
+/// It is on the workload namespace and on each of etcd's PVCs, so that it lives for as long as any of the data.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RestoreRecord {
-    /// The file of the request that has been carried out, for as long as the spec names it.
+    /// The [`RestoreRequest::id`] of the request that has been carried out, for as long as the spec names it.
     pub done: String,
     pub restored_at: Option<Timestamp>,
     /// While there is one, the tenant is stopped.
     pub attempt: Option<RestoreAttempt>,
-    /// The file of a request that was refused, and why. It is not restored while the spec names it, whatever changes.
+    /// The ID of a request that was refused or has failed, and why. It is not carried out while the spec names it,
+    /// whatever changes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refused: Option<(String, Problem)>,
+    /// What the last restore replaced. It stays when the spec no longer names that restore.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saved: Option<Saved>,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Saved {
+    /// As the request that brings it back.
+    File(Box<RestoreRequest>),
+    /// Why there is no file.
+    Nothing(String),
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct RestoreAttempt {
     pub request: RestoreRequest,
     pub checksum: String,
     pub began: Timestamp,
+    #[serde(default)]
+    pub stage: RestoreStage,
+    /// Whether the stage's Job has been seen, so that one that is gone is not taken for one that is yet to be created.
+    #[serde(default)]
+    pub had_job: bool,
+    /// The UID that the first member's PVC had when the stage began.
+    #[serde(default)]
+    pub first_pvc: String,
+    /// Where the old data is saved, or is going to be.
+    pub saved: Option<Saved>,
 }
 
-#[derive(Clone, Deserialize, PartialEq, Serialize)]
+/// Each has a Job. Only the last changes what etcd reads.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum RestoreStage {
+    /// Saves the data of `member` or, if it has none, of the first of `others` that has.
+    Save { member: usize, others: Vec<usize> },
+    /// Checks the data of the member to recover from.
+    Check(usize),
+    /// Builds the new data directory on the first member's PV, beside the old one.
+    #[default]
+    Prepare,
+    /// Puts it in the old one's place. It has the outcome of `Prepare`.
+    Swap(Box<Outcome>),
+}
+
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct RestoreRequest {
+    /// Empty with `from_member` or `undo`, as is the destination.
     pub file: String,
     pub destination: BackupDestination,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_member: Option<usize>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub undo: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub skip_save: bool,
 }
 
 impl RestoreRecord {
-    pub fn on(namespace: Option<&Namespace>, pvc: Option<&PersistentVolumeClaim>) -> Self {
-        let text = namespace.and_then(|namespace| namespace.annotation(RESTORE)).or_else(|| pvc?.annotation(RESTORE));
+    pub fn on(namespace: Option<&Namespace>, pvcs: &[PersistentVolumeClaim]) -> Self {
+        let copy = || pvcs.iter().find_map(|pvc| pvc.annotation(RESTORE));
+        let text = namespace.and_then(|namespace| namespace.annotation(RESTORE)).or_else(copy);
         text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    /// The request that names the file, which an undo does not do itself.
+    pub fn source<'a>(&'a self, request: &'a RestoreRequest) -> &'a RestoreRequest {
+        match &self.saved {
+            Some(Saved::File(saved)) if request.undo => saved.as_ref(),
+            _ => request,
+        }
     }
 
     pub fn write(&self, namespace: &Namespace) -> Write {
@@ -67,8 +124,26 @@ impl RestoreRecord {
 impl RestoreRequest {
     pub fn of(spec: &VirtualClusterSpec) -> Option<Self> {
         let restore = spec.backups.restore.as_ref()?;
+        let request = Self {
+            from_member: restore.from_member.and_then(|member| usize::try_from(member).ok()),
+            undo: restore.undo == Some(true),
+            skip_save: restore.skip_save == Some(true),
+            ..Self::default()
+        };
+        if restore.file.is_empty() {
+            return (request.undo || request.from_member.is_some()).then_some(request);
+        }
         let destination = restore.destination.as_ref().or(spec.backups.destination.as_ref())?;
-        Some(Self { file: restore.file.clone(), destination: destination.clone() })
+        Some(Self { file: restore.file.clone(), destination: destination.clone(), ..request })
+    }
+
+    /// Requests with the same ID are carried out once. No file's name has a colon.
+    pub fn id(&self) -> String {
+        match self.from_member {
+            Some(member) => format!("member:{member}"),
+            None if self.undo => "undo:".into(),
+            None => self.file.clone(),
+        }
     }
 }
 
@@ -114,7 +189,7 @@ mod tests {
         let attempt = json!({"request": request, "checksum": "00", "began": "2026-01-02T00:00:00Z"});
         let stored = json!({"done": "a", "restoredAt": "2026-01-01T00:00:00Z", "attempt": attempt}).to_string();
         let record =
-            RestoreRecord::on(Some(&typed(json!({"metadata": {"annotations": {"sublet.dev/restore": stored}}}))), None);
+            RestoreRecord::on(Some(&typed(json!({"metadata": {"annotations": {"sublet.dev/restore": stored}}}))), &[]);
         assert!(record.done == "a" && record.restored_at.is_some());
         assert_eq!(record.attempt.unwrap().request.file, "b");
     }

@@ -1,4 +1,4 @@
-//! Backups to a real S3 server and to a volume, and restores over a live tenant and as a clone.
+//! Backups to a real S3 server and to a volume, restores over a live tenant and as a clone, and lost quorum.
 
 use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
@@ -96,6 +96,38 @@ async fn a_backup_is_restored_over_its_tenant_and_as_a_clone_but_not_when_trunca
     the_schedule_keeps_only_so_many(&home, &tenant, file).await
 }
 
+/// One tenant of three replicas, since each restore has it grow again.
+#[tokio::test]
+#[ignore = "long"]
+async fn three_replicas_are_restored_and_that_is_undone_and_a_survivor_recovers_their_quorum() -> Result<()> {
+    let home = Cluster::host().await?.space("quorum").await?;
+    home.create(SECRET, "backup-key", json!({"stringData": {"key": "0123456789abcdef".repeat(2)}})).await?;
+    let spec = json!({"controlPlane": {"replicas": 3, "optimizeFor": "Speed"}});
+    let (bucket, tenant) = tokio::try_join!(serve_s3(&home), start(&home, "dev", spec))?;
+    tenant.edit(json!({"backups": {"destination": bucket}})).await?;
+    tenant.until_holding(&["Ready", "HighlyAvailable"]).await?;
+    let later = SECRET.at("default", "later");
+    let restore = async |flags: &str| {
+        sublet(&home.cluster, &home.name, &format!("restore dev {flags} --timeout 5m")).await?;
+        tenant.until_holding(&["Restored", "Ready", "HighlyAvailable", "StoreIntact"]).await?;
+        eventually("the API answers", async || Ok(tenant.api.get(&later).await?)).await
+    };
+
+    sublet(&home.cluster, &home.name, "backup dev --timeout 2m").await?;
+    let written = tenant.create(&later, json!({"stringData": {"word": "kept"}})).await?;
+    ensure!(restore("--latest").await?.is_none(), "the objects are not the backup's");
+    let undone = restore("--undo").await?.context("the restore was not undone")?;
+    ensure!(undone.uid() == written.uid() && undone.text("data.word") == "a2VwdA==");
+
+    tenant.edit(json!({"backups": {"destination": null, "restore": null}})).await?;
+    home.kubectl(&["delete", "--wait=false", "pvc/data-dev-0", "pvc/data-dev-1", "pod/dev-0", "pod/dev-1"]).await?;
+    let is_down = |cluster: &Value| cluster.is_observed() && !cluster.is_condition_true("ControlPlaneReady");
+    home.until(VIRTUAL_CLUSTER, "dev", is_down).await?;
+    let recovered = restore("--from-member 2").await?.context("the survivor's objects are gone")?;
+    ensure!(recovered.uid() == written.uid() && recovered.text("data.word") == "a2VwdA==");
+    Ok(())
+}
+
 /// With the real `age` and `etcdutl`. `age` reads a passphrase only from a terminal, which `script` gives it.
 async fn the_manuals_commands_open_it(home: &Space, file: &str) -> Result<()> {
     let page = include_str!("../../../../docs/tenants/backups.md");
@@ -181,7 +213,9 @@ async fn the_schedule_keeps_only_so_many(home: &Space, tenant: &Tenant, manual: 
     }
     tenant.until_condition("BackedUp", "Completed").await?;
     let files = home.exec("s3", &format!("ls {FOLDER}")).await?;
-    let expected = BTreeSet::from(["cut.sublet", manual, last.as_str()]);
+    let restored = tenant.until_condition("Restored", "Restored").await?;
+    let saved = restored.text("message").split([' ', ':']).find(|word| word.ends_with("_before-restore.sublet"));
+    let expected = BTreeSet::from(["cut.sublet", manual, last.as_str(), saved.context("nothing was saved")?]);
     let found: BTreeSet<_> = files.lines().collect();
     ensure!(found == expected, "the bucket has {files}");
     Ok(())

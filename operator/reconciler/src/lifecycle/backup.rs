@@ -3,7 +3,7 @@
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::json;
-use sublet_backup::{Origin, Outcome, Step, Task};
+use sublet_backup::{Outcome, Step, Task};
 use sublet_core::json::{difference, without_nulls};
 use sublet_core::names::hash;
 use sublet_core::pod_spec::{default, labels};
@@ -15,6 +15,7 @@ use sublet_core::sleep::State;
 use sublet_crds::{Conditions, VirtualClusterBackup as Backup, VirtualClusterBackupSpec, VirtualClusterBackupStatus};
 
 use super::backup_job::{self, JobState};
+use super::encryption::is_rotating;
 use crate::condition::{CONTROL_PLANE_READY, Condition, READY, STALLED};
 use crate::decision::Decision;
 use crate::history::ReadError;
@@ -83,6 +84,8 @@ fn job_key(config: &Config<'_>, backup: &Backup) -> Key {
 fn obstacle(observed: &Observed<'_>) -> Option<&'static str> {
     if observed.restore().attempt.is_some() {
         Some("the tenant is being restored")
+    } else if is_rotating(observed) {
+        Some("the key that encrypts the tenant's Secrets is being rotated")
     } else if !observed.cluster.is_condition_true(CONTROL_PLANE_READY) || observed.report.store.is_empty() {
         Some("the tenant's control plane is not Ready")
     } else {
@@ -174,12 +177,7 @@ fn take(
     let step = Step::Save {
         etcd: format!("https://{}:{ETCD_CLIENT_PORT}", hostname(&config.names.members())),
         expire: surplus(backups, backup, store, settings.keep.unwrap_or(DEFAULT_KEEP)),
-        origin: Origin {
-            cluster: config.names.key.to_string(),
-            store: store.clone(),
-            version: config.versions.kubernetes.clone(),
-            etcd_minor: config.versions.etcd_minor(),
-        },
+        origin: backup_job::origin(config, observed),
     };
     match backup_job::run(
         decision,

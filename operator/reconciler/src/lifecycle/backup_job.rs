@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, ServiceAccount};
-use sublet_backup::{Outcome, Task};
+use sublet_backup::{Origin, Outcome, Task};
 use sublet_core::names::hash;
 use sublet_core::reason::Reason;
 use sublet_core::resource::{JOB, Key};
@@ -37,6 +37,16 @@ pub enum JobState {
 /// `verb` has at most seven letters, which keeps the name within a label.
 pub fn key(config: &Config<'_>, verb: &str, identity: &str) -> Key {
     config.names.suffixed(&format!("{verb}-{}", hash(&[identity])))
+}
+
+/// What a backup that is taken now is of.
+pub fn origin(config: &Config<'_>, observed: &Observed<'_>) -> Origin {
+    Origin {
+        cluster: config.names.key.to_string(),
+        store: observed.report.store.clone(),
+        version: config.versions.kubernetes.clone(),
+        etcd_minor: config.versions.etcd_minor(),
+    }
 }
 
 /// Deletes the Jobs with these verbs, except `kept`.

@@ -1,33 +1,32 @@
-//! Replaces a tenant's etcd data with a backup's: verify, stop, replace, start.
+//! Decides whether a request to restore is carried out, and sees that it is only once. Nothing is stopped until then.
 
-use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume};
+mod attempt;
+mod volumes;
+
+use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
-use sublet_backup::{Origin, Outcome, Step, Task};
-use sublet_core::names;
+use sublet_backup::{Origin, Step, Task};
 use sublet_core::reason::Reason;
-use sublet_core::report::{Problem, Report};
-use sublet_core::resource::{CONFIG_MAP, JOB, Key, SECRET};
+use sublet_core::report::Problem;
+use sublet_core::resource::Key;
 use sublet_crds::{Conditions, VirtualCluster};
-use sublet_runtime::epoch;
 
+use self::attempt::{ASK_AGAIN, Attempt};
+use super::backup;
 use super::backup_job::{self, JobState};
-use super::{backup, retention};
+use super::encryption::is_rotating;
 use crate::condition::{Condition, has_reason};
 use crate::decision::Decision;
 use crate::history::ReadError;
-use crate::names::{BACKUP, CONTROL_PLANE, SYNCER};
+use crate::kinds::Kind;
 use crate::observe::Observed;
-use crate::pods::{PodExt, can_mount};
-use crate::records::{RestoreAttempt, RestoreRecord, RestoreRequest};
+use crate::records::{RestoreAttempt, RestoreRecord, RestoreRequest, RestoreStage, Saved};
 use crate::resolve::Config;
-use crate::resources::configuration::DATA;
 use crate::versions::minor;
-use crate::write::{Query, Write};
 
 const RESTORED: &str = "Restored";
 
-/// According to the status. A restore that was refused or has failed waits for a person, and does not count.
+/// According to the status. A restore that was refused or has failed is over.
 pub fn is_under_way(cluster: &VirtualCluster) -> bool {
     has_reason(cluster, RESTORED, &[Reason::Verifying, Reason::Stopping, Reason::Replacing])
 }
@@ -47,18 +46,26 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     let (record, request) = (observed.restore(), RestoreRequest::of(config.spec));
     let mut restore =
         Restore { config, observed, workloads, record: record.clone(), decision: Decision::default(), job: None };
-    if let Some(pvc) = observed.get(&config.names.pvc(0)) {
+    for pvc in observed.pvcs() {
         restore.decision.write(observed, RestoreRecord::duplicate(workloads, &pvc));
     }
-    let had_stopped = has_reason(config.cluster, RESTORED, &[Reason::Stopping, Reason::Replacing, Reason::Failed]);
+    let had_stopped = has_reason(config.cluster, RESTORED, &[Reason::Stopping, Reason::Replacing]);
     let stopped_at = config.cluster.condition(RESTORED).map(|restored| restored.last_transition_time.0);
+    let id = request.as_ref().map(RestoreRequest::id);
+    // A refusal or a failure is final. Else a restore would destroy data long after it was asked for, when its obstacle
+    // went.
+    let refusal = record.refused.clone().filter(|(refused, _)| Some(refused) == id.as_ref()).map(|(_, why)| why);
     let cause = match (&record.attempt, request) {
-        (Some(attempt), _) => Some(restore.replace(attempt)?),
-        (None, Some(request)) if request.file == record.done => Some(restored(&request.file)),
+        (Some(attempt), _) => {
+            let (decision, job) = (&mut restore.decision, &mut restore.job);
+            Some(Attempt { config, observed, workloads, record: &record, progress: attempt, decision, job }.advance()?)
+        }
+        _ if refusal.is_some() => refusal,
+        (None, Some(request)) if request.id() == record.done => Some(restored(&request, record.saved.as_ref())),
         _ if had_stopped && record.restored_at < stopped_at => {
             Some(Reason::Withdrawn.because("the request was changed before it was carried out"))
         }
-        (None, Some(request)) => Some(restore.verify_once(request)?),
+        (None, Some(request)) => Some(restore.verify_once(&request)?),
         (None, None) if record.done.is_empty() && record.refused.is_none() => None,
         (None, None) => {
             restore
@@ -73,12 +80,30 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     Ok(decision)
 }
 
-fn restored(file: &str) -> Problem {
+fn restored(request: &RestoreRequest, saved: Option<&Saved>) -> Problem {
+    let source = match request.from_member {
+        Some(member) => format!("of etcd's member {member}"),
+        None if request.undo => "from before the last restore".into(),
+        None => format!("of {}", request.file),
+    };
+    let undo = match saved {
+        Some(Saved::File(saved)) => format!(
+            " The objects that were replaced are saved in {}: `sublet restore --undo`, or spec.backups.restore.undo, \
+             brings them back.",
+            saved.file
+        ),
+        Some(Saved::Nothing(why)) => format!(" This cannot be undone. Nothing was saved first, because {why}."),
+        None => String::new(),
+    };
     let message = format!(
-        "The objects are those of {file}. The data in PVs was not restored: a PVC whose PV this tenant \
-         still has is attached to it as it is now, and any other is Lost."
+        "The objects are those {source}. The data in PVs was not restored: a PVC whose PV this tenant \
+         still has is attached to it as it is now, and any other is Lost.{undo}"
     );
     Reason::Restored.because(message)
+}
+
+fn refused(why: impl Into<String>) -> Problem {
+    Reason::BackupRefused.because(why)
 }
 
 /// etcd's data can be read by the minor version that wrote it, and by the next.
@@ -101,145 +126,100 @@ fn etcd_misfit(origin: &Origin, present: Option<u32>) -> Option<String> {
 }
 
 impl Restore<'_> {
-    fn run(
-        &mut self,
-        key: Key,
-        request: &RestoreRequest,
-        step: Step,
-        first: Vec<Write>,
-    ) -> Result<JobState, ReadError> {
-        let task = Task { step, destination: request.destination.clone(), file: request.file.clone() };
-        backup_job::run(&mut self.decision, self.config, self.observed, (self.job.insert(key), &task), first)
-    }
-
-    /// A refusal is final. Else a restore would destroy data long after it was asked for, when its obstacle went.
-    fn verify_once(&mut self, request: RestoreRequest) -> Result<Problem, ReadError> {
-        if let Some((_, why)) = self.record.refused.clone().filter(|(refused, _)| *refused == request.file) {
-            return Ok(why);
-        }
-        let mut cause = self.verify(request.clone())?;
+    fn verify_once(&mut self, request: &RestoreRequest) -> Result<Problem, ReadError> {
+        let storage = &self.config.spec.control_plane.storage;
+        let mut cause = if storage.ephemeral || storage.external {
+            Reason::Unsupported.because("a restore needs an etcd on PVCs")
+        } else if self.observed.pvcs().is_empty() {
+            Reason::Verifying.because("etcd has no PVC yet")
+        } else if let Some(member) = request.from_member {
+            self.verify_member(request, member)
+        } else {
+            self.verify_file(request)?
+        };
         if cause.reason != Reason::Verifying {
-            cause.message += ". Nothing was changed. To ask again, remove spec.backups.restore and add it again";
-            let record = RestoreRecord { refused: Some((request.file, cause.clone())), ..self.record.clone() };
+            cause.message = format!("{}. Nothing was changed. {ASK_AGAIN}", cause.message);
+            let record = RestoreRecord { refused: Some((request.id(), cause.clone())), ..self.record.clone() };
             self.decision.write(self.observed, [record.write(self.workloads)]);
         }
         Ok(cause)
     }
 
-    fn verify(&mut self, request: RestoreRequest) -> Result<Problem, ReadError> {
-        let Self { config, observed, .. } = *self;
-        let (storage, pvcs) = (&config.spec.control_plane.storage, observed.pvcs());
-        if storage.ephemeral || storage.external || pvcs.len() > 1 {
-            return Ok(Reason::Unsupported.because("a restore needs an etcd with one member, on a PVC"));
-        } else if pvcs.is_empty() {
-            return Ok(Reason::Verifying.because("etcd has no PVC yet"));
+    /// It changes no key, so it does not wait for a rotation, which could not finish without a quorum.
+    fn verify_member(&mut self, request: &RestoreRequest, member: usize) -> Problem {
+        let plane = &self.observed.control_plane;
+        if plane.serving() * 2 > plane.replicas.len() {
+            return refused("etcd has its quorum, and the operator replaces a member that has failed");
+        } else if !volumes::members_with_data(self.observed).contains(&member) {
+            return refused(format!("etcd has no member {member} with a bound PVC"));
         }
-        let key = backup_job::key(config, "verify", &json!(request).to_string());
-        let refused = |why: &str| Ok(Reason::BackupRefused.because(why));
-        let outcome = match self.run(key, &request, Step::Verify, Vec::new())? {
+        let saved = Saved::Nothing("the objects are those that this member had".into());
+        self.begin(request, "", RestoreStage::Check(member), saved)
+    }
+
+    fn verify_file(&mut self, request: &RestoreRequest) -> Result<Problem, ReadError> {
+        let Self { config, observed, .. } = *self;
+        let source = self.record.source(request).clone();
+        if source.file.is_empty() {
+            return Ok(refused(match &self.record.saved {
+                Some(Saved::Nothing(why)) => format!("nothing was saved before the last restore, because {why}"),
+                _ => "nothing was saved before any restore of this tenant".into(),
+            }));
+        }
+        let key = backup_job::key(config, "verify", &json!(source).to_string());
+        let task = Task { step: Step::Verify, destination: source.destination.clone(), file: source.file.clone() };
+        self.job = Some(key.clone());
+        let outcome = match backup_job::run(&mut self.decision, config, observed, (&key, &task), Vec::new())? {
             JobState::Creating => return Ok(Reason::Verifying.because("")),
             JobState::Running(how) => return Ok(Reason::Verifying.because(how)),
-            JobState::Failed(why) => return refused(&why),
+            JobState::Failed(why) => return Ok(refused(why)),
             JobState::Done(outcome) => outcome,
         };
         let (origin, versions) = (&outcome.origin, &config.versions);
         if let Some(why) = misfit(origin, &versions.kubernetes).or_else(|| etcd_misfit(origin, versions.etcd_minor())) {
-            return refused(&why);
-        } else if self.are_pvs_apart(&request)? {
-            return refused(
+            return Ok(refused(why));
+        } else if volumes::is_out_of_reach(observed, &source.destination, 0)? {
+            return Ok(refused(
                 "no node can mount both the backups' PVC and etcd's; copy the file to another PVC in etcd's zone",
-            );
+            ));
         } else if backup::is_running(config, observed) {
             return Ok(Reason::Verifying.because("a backup that is under way goes first"));
+        } else if is_rotating(observed) {
+            return Ok(Reason::Verifying.because("the rotation of the key that encrypts Secrets goes first"));
         }
-        let attempt =
-            Some(RestoreAttempt { request, checksum: format!("{:.64}", outcome.checksum), began: observed.now });
-        self.decision
-            .write(observed, [RestoreRecord { attempt, refused: None, ..self.record.clone() }.write(self.workloads)]);
-        Ok(Reason::Verifying.because("the file is whole"))
-    }
-
-    /// The restore's pod mounts both, and PVs in two zones would leave it Pending with the tenant stopped.
-    fn are_pvs_apart(&self, request: &RestoreRequest) -> Result<bool, ReadError> {
-        let (Some(backups), names) = (&request.destination.volume, self.config.names) else { return Ok(false) };
-        let mut pvs: Vec<PersistentVolume> = Vec::new();
-        for key in [Key::new(&names.key.namespace, &backups.claim_name), names.pvc(0)] {
-            if let Some(name) = self.observed.read(&key)?.as_ref().and_then(retention::volume_name) {
-                pvs.extend(self.observed.read(&Key::new("", name))?);
-            }
-        }
-        Ok(!self.observed.list_json::<Node>().any(|node| pvs.iter().all(|pv| can_mount(node, pv))))
-    }
-
-    fn replace(&mut self, attempt: &RestoreAttempt) -> Result<Problem, ReadError> {
-        let Self { config, observed, workloads, .. } = *self;
-        let key = backup_job::key(config, "restore", &attempt.began.to_string());
-        let is_withdrawn = RestoreRequest::of(config.spec).as_ref() != Some(&attempt.request);
-        let withdrawal = is_withdrawn.then(|| RestoreRecord { attempt: None, ..self.record.clone() }.write(workloads));
-        let mut marks = Vec::new();
-        if !observed.has::<Job>(&key) {
-            let have_ended = |component| observed.pods(component).iter().all(PodExt::is_finished);
-            let plane = &observed.control_plane;
-            let is_scaled_down = plane.set.is_some()
-                && plane.replicas.is_empty()
-                && plane.is_observed()
-                && observed.is_syncer_scaled_down();
-            // The pod of a Job that was deleted may still be writing to the PV.
-            if is_withdrawn || !is_scaled_down || ![BACKUP, CONTROL_PLANE, SYNCER].into_iter().all(have_ended) {
-                self.decision.write(observed, withdrawal.filter(|_| have_ended(BACKUP)));
-                return Ok(Reason::Stopping
-                    .because("the control plane and the syncer are stopping; the tenant's pods keep running"));
-            }
-            marks = self.mark_copies()?;
-        }
-        let step = Step::Fetch { volume: DATA.into(), checksum: attempt.checksum.clone() };
-        let why = match self.run(key.clone(), &attempt.request, step, marks)? {
-            JobState::Creating => return Ok(Reason::Replacing.because("")),
-            JobState::Running(how) => return Ok(Reason::Replacing.because(how)),
-            JobState::Failed(why) => why,
-            JobState::Done(outcome) => match self.adopt(&outcome, &attempt.request.file) {
-                Some(writes) => {
-                    self.decision.write(observed, writes);
-                    return Ok(Reason::Replacing.because("the Job is done"));
+        let members = volumes::members_with_data(observed);
+        let (stage, saved) = match members.split_first() {
+            _ if request.skip_save => (RestoreStage::Prepare, Saved::Nothing("skipSave was set".into())),
+            None => (RestoreStage::Prepare, Saved::Nothing("etcd had no bound PVC".into())),
+            Some((&member, others)) => {
+                // The file's destination may be another tenant's, or only be readable.
+                let destination = config.spec.backups.destination.clone().unwrap_or(source.destination);
+                if let Some(why) = volumes::obstacle_to_saving(observed, &destination, member)? {
+                    return Ok(refused(why));
                 }
-                None => "the Job did not hand over the key to the backup's Secrets".to_owned(),
-            },
+                let (Key { namespace, name }, time) = (&config.names.key, observed.now.strftime("%Y%m%dT%H%M%SZ"));
+                let file = format!("{namespace}_{name}_{time}_before-restore.sublet");
+                let saved = RestoreRequest { file, destination, ..RestoreRequest::default() };
+                (RestoreStage::Save { member, others: others.to_vec() }, Saved::File(Box::new(saved)))
+            }
         };
-        self.decision.write(observed, withdrawal);
-        Ok(Reason::Failed.because(format!(
-            "{why}. The tenant stays stopped: delete {} to try again, or remove spec.backups.restore to start it",
-            JOB.keyed(&key)
-        )))
+        Ok(self.begin(request, &outcome.checksum, stage, saved))
     }
 
-    /// The restored etcd knows nothing of the PVCs made since, and their copies must not be deleted for that.
-    fn mark_copies(&self) -> Result<Vec<Write>, ReadError> {
-        let mut marks = Vec::new();
-        for resource in epoch::RESOURCES {
-            let copies = match self.observed.history.answer(Query::list(
-                resource,
-                self.config.names.id.as_str(),
-                names::NAMESPACE,
-            )) {
-                Err(ReadError::Failed(failure)) if failure.is_not_found() => continue,
-                copies => copies?,
-            };
-            marks.extend(copies.iter().filter_map(|copy| Some(Write::patch(resource.of(copy), epoch::mark(copy)?))));
-        }
-        Ok(marks)
-    }
-
-    /// Gives the API server the backup's encryption key, and the syncer its etcd's identity. `None` without the key.
-    fn adopt(&self, outcome: &Outcome, file: &str) -> Option<[Write; 3]> {
-        let (names, mut cas) = (self.config.names, self.observed.keys(&self.config.names.cas()));
-        cas.set("encryption.key", outcome.store_key(cas.get("encryption.key"))?);
-        let report = Report { store: outcome.origin.store.clone(), ..self.observed.report.clone() };
-        Some([
-            Write::patch(SECRET.keyed(&names.cas()), json!({"data": {"encryption.key": cas.base64("encryption.key")}})),
-            Write::patch(CONFIG_MAP.keyed(&names.report()), report.data()),
-            RestoreRecord { done: file.into(), restored_at: Some(self.observed.now), ..RestoreRecord::default() }
-                .write(self.workloads),
-        ])
+    /// Records the attempt, which stops the tenant.
+    fn begin(&mut self, request: &RestoreRequest, checksum: &str, stage: RestoreStage, saved: Saved) -> Problem {
+        let attempt = Some(RestoreAttempt {
+            request: request.clone(),
+            checksum: format!("{checksum:.64}"),
+            began: self.observed.now,
+            stage,
+            had_job: false,
+            first_pvc: volumes::first_pvc(self.observed).map(|pvc| pvc.uid().to_owned()).unwrap_or_default(),
+            saved: Some(saved),
+        });
+        let record = RestoreRecord { attempt, refused: None, ..self.record.clone() };
+        self.decision.write(self.observed, [record.write(self.workloads)]);
+        Reason::Verifying.because("the request has passed its checks")
     }
 }
 

@@ -1,5 +1,7 @@
 //! The Jobs that carry out backups and restores.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::batch::v1::{
     Job, JobSpec, PodFailurePolicy, PodFailurePolicyOnExitCodesRequirement, PodFailurePolicyRule,
 };
@@ -21,6 +23,8 @@ use crate::resolve::Config;
 pub const TRANSFER: &str = "transfer";
 /// Azure's webhook gives an identity only to a pod with this label.
 const AZURE_IDENTITY: (&str, &str) = ("azure.workload.identity/use", "true");
+/// The label that a StatefulSet gives each of its pods.
+const POD_NAME: &str = "statefulset.kubernetes.io/pod-name";
 
 /// It has the control plane's placement and security context, so a restore's pod can mount etcd's PVC.
 pub fn job(config: &Config<'_>, control_plane: Option<&PodSpec>, key: Key, task: &Task) -> Job {
@@ -44,25 +48,41 @@ fn pod(config: &Config<'_>, control_plane: PodSpec, task: &Task) -> PodSpec {
         let persistent_volume_claim = Some(PersistentVolumeClaimVolumeSource { claim_name, read_only: None });
         Volume { name: name.into(), persistent_volume_claim, ..default() }
     };
-    let (backups, is_restore) = (task.destination.volume.as_ref(), matches!(task.step, Step::Fetch { .. }));
+    let (reads, writes) = match task.step {
+        Step::Save { .. } | Step::Verify => (None, None),
+        Step::Fetch { .. } | Step::Swap { .. } => (None, Some(0)),
+        Step::SaveMember { member, .. } | Step::CheckMember { member } => (Some(member), None),
+        Step::CopyMember { member, .. } => (Some(member), Some(0)),
+    };
+    // A pod that has one PVC as two volumes does not start.
+    let members: BTreeSet<usize> = reads.into_iter().chain(writes).collect();
+    let backups = task.destination.volume.as_ref();
     let volumes = backups.map(|volume| pvc("backups", volume.claim_name.clone())).into_iter();
-    let volumes = volumes.chain(is_restore.then(|| pvc("data", config.names.pvc(0).name)));
-    let data = Vec::from_iter(is_restore.then(|| mount("data", DATA)));
-    let mounts = backups.map(|_| mount("backups", backup::VOLUME)).into_iter().chain(data.clone()).collect();
-    let mut transfer = sublet(TRANSFER, config, task, mounts);
+    let volumes = volumes.chain(members.into_iter().map(|member| pvc(&data(member), config.names.pvc(member).name)));
+    let read = reads.map(|member| mount(&data(member), backup::MEMBER));
+    let mounts = [
+        backups.map(|_| mount("backups", backup::VOLUME)),
+        read.clone(),
+        writes.map(|member| mount(&data(member), DATA)),
+    ];
+    let mut transfer = sublet(TRANSFER, config, task, mounts.into_iter().flatten().collect());
     transfer.env.get_or_insert_default().extend(secrets(config, task));
     let (init_containers, last) = match task.step {
-        Step::Fetch { .. } => {
-            let swap = Task { step: Step::Swap { volume: DATA.into() }, ..task.clone() };
-            (vec![transfer, restorer(config)], sublet("swap", config, &swap, data))
-        }
+        Step::Fetch { .. } | Step::CopyMember { .. } => (vec![transfer], restorer(config)),
         // So that nothing is stopped for a restore whose image cannot be pulled, or has no etcdutl.
         Step::Verify => (vec![etcdutl(config, &["version"])], transfer),
+        // This reads every page, and fails on a corrupt one.
+        Step::CheckMember { .. } => {
+            let check = etcdutl(config, &["snapshot", "status", &format!("{}/{}", backup::MEMBER, backup::DATABASE)]);
+            (vec![transfer], Container { volume_mounts: Some(read.into_iter().collect()), ..check })
+        }
         _ => (Vec::new(), transfer),
     };
-    // A restore mounts both the backups' PVC and etcd's, so their PVs should be provisioned together.
+    // A restore mounts both the backups' PVC and the first member's, so their PVs should be provisioned together.
     let beside_etcd = backups.map(|_| {
-        let preferred = [HOSTNAME, ZONE].map(|key| pod_spec::preference(key, config.selector(CONTROL_PLANE)));
+        let mut first = config.selector(CONTROL_PLANE);
+        first.insert(POD_NAME.into(), config.names.pod(0).name);
+        let preferred = [HOSTNAME, ZONE].map(|key| pod_spec::preference(key, first.clone()));
         PodAffinity { preferred_during_scheduling_ignored_during_execution: Some(preferred.into()), ..default() }
     });
     let node_affinity = control_plane.affinity.and_then(|affinity| affinity.node_affinity);
@@ -82,10 +102,15 @@ fn pod(config: &Config<'_>, control_plane: PodSpec, task: &Task) -> PodSpec {
     }
 }
 
+/// The name of the volume that is a member's PVC.
+fn data(member: usize) -> String {
+    format!("data-{member}")
+}
+
 fn secrets(config: &Config<'_>, task: &Task) -> impl Iterator<Item = EnvVar> {
     let pki = config.names.pki().name;
     let own: &[_] = match task.step {
-        Step::Verify => &[],
+        Step::Verify | Step::Swap { .. } | Step::CheckMember { .. } | Step::CopyMember { .. } => &[],
         Step::Save { .. } => &[
             (backup::STORE_KEY, "encryption.key"),
             (backup::ETCD_AUTHORITY, "etcd-ca.crt"),
@@ -95,7 +120,9 @@ fn secrets(config: &Config<'_>, task: &Task) -> impl Iterator<Item = EnvVar> {
         _ => &[(backup::STORE_KEY, "encryption.key")],
     };
     let own = own.iter().map(move |(variable, key)| (*variable, pki.clone(), *key));
-    backup::secret_variables(&task.destination).into_iter().chain(own).map(|(variable, name, key)| {
+    // A step that opens no file has no destination.
+    let users = backup::secret_variables(&task.destination).into_iter().filter(|(_, secret, _)| !secret.is_empty());
+    users.chain(own).map(|(variable, name, key)| {
         let source = SecretKeySelector { name, key: key.into(), optional: Some(variable == backup::S3_AUTHORITY) };
         env_from(variable, EnvVarSource { secret_key_ref: Some(source), ..default() })
     })
@@ -138,5 +165,5 @@ fn restorer(config: &Config<'_>) -> Container {
         "--bump-revision=1000000000",
         "--mark-compacted",
     ];
-    Container { volume_mounts: Some(vec![mount("data", DATA)]), ..etcdutl(config, &arguments) }
+    Container { volume_mounts: Some(vec![mount(&data(0), DATA)]), ..etcdutl(config, &arguments) }
 }

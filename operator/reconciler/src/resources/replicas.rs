@@ -49,7 +49,8 @@ impl Replicas {
 
         let restore = observed.restore();
         // A new tenant does not start empty before its restore, or it could be mistaken for the restored one.
-        let awaits_restore = RestoreRequest::of(config.spec).is_some_and(|request| request.file != restore.done)
+        let awaits_restore = RestoreRequest::of(config.spec)
+            .is_some_and(|request| !request.file.is_empty() && request.file != restore.done)
             && plane.replicas.is_empty()
             && observed.report == default();
         let runs = !awaits_restore && restore.attempt.is_none();

@@ -1,16 +1,16 @@
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::names::hash;
-use sublet_core::resource::{Address, BACKUP, JOB, NAMESPACE, PVC, SERVICE_ACCOUNT};
+use sublet_core::resource::{Address, BACKUP, JOB, SERVICE_ACCOUNT};
 use sublet_core::sleep::SLEEP_REQUESTED;
 
-use super::host::{Host, install};
+use super::host::Host;
 
-fn destination() -> Value {
+pub fn destination() -> Value {
     json!({"s3": {"endpoint": "https://s3.test", "bucket": "b", "credentialsSecretName": "s3"}, "keySecretName": "key"})
 }
 
-async fn with_destination() -> Host {
+pub async fn with_destination() -> Host {
     Host::running(json!({"backups": {"destination": destination()}}), json!({})).await
 }
 
@@ -23,7 +23,7 @@ fn reason(host: &Host, backup: &Address) -> String {
     host.get(backup).items("status.conditions").first().map_or("", |ready| ready.text("reason")).into()
 }
 
-fn outcome(host: &Host) -> String {
+pub fn outcome(host: &Host) -> String {
     let origin = json!({"cluster": "team/dev", "store": "second", "version": host.cluster().at("status.version")});
     let key_hash = hash(&[host.keys(&host.names.cas()).get("encryption.key")]);
     json!({"origin": origin, "checksum": "abc", "key_hash": key_hash}).to_string()
@@ -68,71 +68,4 @@ async fn only_its_own_backup_wakes_a_tenant() {
     host.run_until("Asleep", "Requested").await;
     ask_for_backup(&host, "b", "dev");
     host.run_until("Asleep", "Waking").await;
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_restore_verifies_stops_replaces_and_starts_whatever_the_operator_forgets() {
-    let mut host = with_destination().await;
-    let copy = host.put_copy(PVC, "data");
-    let unmarked = host.get(&copy);
-    host.edit(json!({"backups": {"restore": {"file": "f.sublet"}}}));
-    host.run_until("Restored", "Verifying").await;
-    assert_eq!(host.replicas(), [1, 1]);
-
-    host.end_job(0, &outcome(&host));
-    host.run_until("Restored", "Stopping").await;
-    assert_eq!((host.replicas(), host.api.list(JOB).len()), ([0, 0], 0));
-    host.restart_operator(install());
-    host.run_until("Restored", "Replacing").await;
-    assert_ne!(host.get(&copy), unmarked, "the restored etcd's syncer would delete the PVC");
-
-    host.end_job(0, &outcome(&host));
-    host.reconcile().await;
-    assert_eq!((host.reason("Restored").as_str(), host.replicas()), ("Restored", [1, 1]));
-    host.restart_operator(install());
-    host.run_until("Ready", "Ready").await;
-    assert!(host.api.list(JOB).is_empty(), "it is restored again");
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_file_that_fails_its_check_stops_nothing() {
-    let mut host = with_destination().await;
-    host.edit(json!({"backups": {"restore": {"file": "f.sublet"}}}));
-    host.run_until("Restored", "Verifying").await;
-    host.end_job(3, "the file is corrupt");
-    host.step().await;
-    host.assert_condition("Restored", "BackupRefused", "the file is corrupt");
-    assert_eq!((host.reason("Ready").as_str(), host.replicas()), ("Ready", [1, 1]));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_restore_that_was_refused_runs_only_if_it_is_asked_for_again() {
-    let (mut host, restore) = (with_destination().await, json!({"backups": {"restore": {"file": "f.sublet"}}}));
-    host.edit(json!({"controlPlane": {"replicas": 3}}));
-    host.run_until("HighlyAvailable", "Ready").await;
-    host.edit(restore.clone());
-    host.run_until("Restored", "Unsupported").await;
-    host.edit(json!({"controlPlane": {"replicas": 1}, "backups": {"destination": {"keySecretName": "renamed"}}}));
-    host.step_until(|host| host.api.list(PVC).len() == 1).await;
-    host.step().await;
-    assert!(host.reason("Restored") == "Unsupported" && host.api.list(JOB).is_empty());
-
-    host.edit(json!({"backups": {"restore": null}}));
-    host.step().await;
-    host.edit(restore);
-    host.run_until("Restored", "Verifying").await;
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_restore_is_not_repeated_when_the_workload_namespace_is_lost() {
-    let mut host = with_destination().await;
-    host.edit(json!({"backups": {"restore": {"file": "f.sublet"}}}));
-    for stage in ["Verifying", "Replacing"] {
-        host.run_until("Restored", stage).await;
-        host.end_job(0, &outcome(&host));
-    }
-    host.run_until("Ready", "Ready").await;
-    host.api.remove(&NAMESPACE.keyed(&host.names.cluster_scoped()));
-    host.step().await;
-    assert!(host.reason("Restored") == "Restored" && host.api.list(JOB).is_empty());
 }

@@ -1,0 +1,287 @@
+//! Carries out a restore, with the tenant stopped: save the old data, prepare the new, swap them, and start one member.
+//!
+//! Before the swap, a failure or a withdrawal ends the attempt, and the tenant starts as it was. From then on only the
+//! first member's PV can tell which data it has, so the swap is repeated until it is known to have succeeded.
+
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, PersistentVolumeClaim};
+use serde_json::json;
+use sublet_backup::{Outcome, Step, Task};
+use sublet_core::json::difference;
+use sublet_core::names;
+use sublet_core::reason::Reason;
+use sublet_core::report::{Problem, Report};
+use sublet_core::resource::{CONFIG_MAP, Key, SECRET};
+use sublet_crds::BackupDestination;
+use sublet_runtime::epoch;
+
+use super::volumes::{self, SKIP_SAVE};
+use crate::control_plane::{MAX_REPLICAS, members_data};
+use crate::decision::Decision;
+use crate::history::ReadError;
+use crate::kinds::Kind;
+use crate::lifecycle::backup_job::{self, JobState};
+use crate::names::{BACKUP, CONTROL_PLANE, SYNCER};
+use crate::observe::Observed;
+use crate::pods::PodExt;
+use crate::records::{RestoreAttempt, RestoreRecord, RestoreRequest, RestoreStage, Saved};
+use crate::resolve::Config;
+use crate::resources::configuration::DATA;
+use crate::write::{Query, Write};
+
+pub const ASK_AGAIN: &str = "To ask again, run `sublet restore`, or remove spec.backups.restore and add it again";
+
+pub struct Attempt<'a> {
+    pub config: &'a Config<'a>,
+    pub observed: &'a Observed<'a>,
+    pub workloads: &'a Namespace,
+    pub record: &'a RestoreRecord,
+    /// The record's attempt.
+    pub progress: &'a RestoreAttempt,
+    pub decision: &'a mut Decision,
+    /// The Job that is to stay.
+    pub job: &'a mut Option<Key>,
+}
+
+fn replacing(how: impl Into<String>) -> Problem {
+    Reason::Replacing.because(how)
+}
+
+fn have_ended(observed: &Observed<'_>, component: &str) -> bool {
+    observed.pods(component).iter().all(PodExt::is_finished)
+}
+
+/// The pod of a Job that was deleted may still be writing to a PV, so it counts too.
+fn is_stopped(observed: &Observed<'_>) -> bool {
+    let plane = &observed.control_plane;
+    plane.set.is_some()
+        && plane.replicas.is_empty()
+        && plane.is_observed()
+        && observed.is_syncer_scaled_down()
+        && [BACKUP, CONTROL_PLANE, SYNCER].into_iter().all(|component| have_ended(observed, component))
+}
+
+/// The restored etcd knows nothing of the PVCs made since, and their copies must not be deleted for that.
+fn mark_copies(observed: &Observed<'_>) -> Result<Vec<Write>, ReadError> {
+    let mut marks = Vec::new();
+    for resource in epoch::RESOURCES {
+        let query = Query::list(resource, observed.names.id.as_str(), names::NAMESPACE);
+        let copies = match observed.history.answer(query) {
+            Err(ReadError::Failed(failure)) if failure.is_not_found() => continue,
+            copies => copies?,
+        };
+        marks.extend(copies.iter().filter_map(|copy| Some(Write::patch(resource.of(copy), epoch::mark(copy)?))));
+    }
+    Ok(marks)
+}
+
+/// Gives the API server the backup's encryption key, and the syncer its etcd's identity. `None` without the key.
+fn adopt(observed: &Observed<'_>, outcome: &Outcome) -> Option<[Write; 2]> {
+    let (names, mut cas) = (&observed.names, observed.keys(&observed.names.cas()));
+    cas.set("encryption.key", outcome.store_key(cas.get("encryption.key"))?);
+    let report = Report { store: outcome.origin.store.clone(), ..observed.report.clone() };
+    Some([
+        Write::patch(SECRET.keyed(&names.cas()), json!({"data": {"encryption.key": cas.base64("encryption.key")}})),
+        Write::patch(CONFIG_MAP.keyed(&names.report()), report.data()),
+    ])
+}
+
+/// The restored etcd has one member, and etcd's maintenance adds the others as it does to a new tenant. It may have the
+/// cluster ID of the old one, so no old member must ever start. The size goes first, or their PVCs would come back.
+fn forget_other_members(observed: &Observed<'_>) -> Vec<Write> {
+    let names = &observed.names;
+    let size = observed.get::<ConfigMap>(&names.members()).and_then(|members| {
+        let change = difference(&json!(members.data), &json!(members_data(1, None)))?;
+        Some(Write::patch_version(&members, json!({"data": change})))
+    });
+    let others = (1..MAX_REPLICAS).filter_map(|member| observed.get::<PersistentVolumeClaim>(&names.pvc(member)));
+    size.into_iter().chain(others.map(|pvc| Write::delete(&pvc, None))).collect()
+}
+
+impl Attempt<'_> {
+    pub fn advance(&mut self) -> Result<Problem, ReadError> {
+        let (config, observed, progress) = (self.config, self.observed, self.progress);
+        let is_swapping = matches!(progress.stage, RestoreStage::Swap(_));
+        let has_new_data = |pvc: PersistentVolumeClaim| {
+            pvc.uid() == progress.first_pvc && !pvc.is_terminating() && !volumes::is_lost(&pvc)
+        };
+        // A cache that lags must not end an attempt whose swap may have happened.
+        if is_swapping && !observed.read::<PersistentVolumeClaim>(&config.names.pvc(0))?.is_some_and(has_new_data) {
+            return Ok(self.fail(&format!("the PVC {} was lost with the new data on it", config.names.pvc(0).name)));
+        } else if !is_swapping && RestoreRequest::of(config.spec).as_ref() != Some(&progress.request) {
+            if have_ended(observed, BACKUP) {
+                self.write(&RestoreRecord { attempt: None, ..self.record.clone() });
+            }
+            return Ok(Reason::Stopping.because("the request was changed, and its Job is stopping"));
+        }
+        let (key, task) = self.task();
+        *self.job = Some(key.clone());
+        let (has_job, mut first) = (observed.has::<Job>(&key), vec![self.fence()]);
+        if !has_job {
+            if let Some(cause) = self.obstacle(&key, &task)? {
+                return Ok(cause);
+            } else if is_swapping {
+                first.extend(mark_copies(observed)?);
+            }
+        }
+        Ok(match backup_job::run(self.decision, config, observed, (&key, &task), first)? {
+            JobState::Creating => replacing(""),
+            JobState::Running(how) => {
+                if has_job && !progress.had_job {
+                    self.note(RestoreAttempt { had_job: true, ..progress.clone() });
+                }
+                replacing(how)
+            }
+            JobState::Failed(why) if is_swapping => {
+                *self.job = None;
+                replacing(why)
+            }
+            JobState::Failed(why) if matches!(progress.stage, RestoreStage::Save { .. }) => {
+                self.fail(&format!("the present objects could not be saved: {why}. {SKIP_SAVE}"))
+            }
+            JobState::Failed(why) => self.fail(&why),
+            JobState::Done(outcome) => self.conclude_stage(outcome),
+        })
+    }
+
+    /// The stage's Job, and what it does.
+    fn task(&self) -> (Key, Task) {
+        let (progress, volume) = (self.progress, DATA.to_owned());
+        let source = self.record.source(&progress.request);
+        let with = |step, request: &RestoreRequest| Task {
+            step,
+            destination: request.destination.clone(),
+            file: request.file.clone(),
+        };
+        let (suffix, task) = match (&progress.stage, source.from_member) {
+            (RestoreStage::Save { member, .. }, _) => {
+                let step = Step::SaveMember { member: *member, origin: backup_job::origin(self.config, self.observed) };
+                let task = match &progress.saved {
+                    Some(Saved::File(saved)) => with(step, saved.as_ref()),
+                    // No attempt is recorded so, and a Job without a destination fails.
+                    _ => with(step, &RestoreRequest::default()),
+                };
+                (format!(" save {member}"), task)
+            }
+            (RestoreStage::Check(member), _) => (" check".into(), with(Step::CheckMember { member: *member }, source)),
+            (RestoreStage::Prepare, Some(member)) => (String::new(), with(Step::CopyMember { member, volume }, source)),
+            (RestoreStage::Prepare, None) => {
+                (String::new(), with(Step::Fetch { volume, checksum: progress.checksum.clone() }, source))
+            }
+            (RestoreStage::Swap(_), _) => {
+                // For its pull secrets. The swap depends on nothing else of the destination.
+                let service_account_name = source.destination.service_account_name.clone();
+                let destination = BackupDestination { service_account_name, ..BackupDestination::default() };
+                (" swap".into(), Task { step: Step::Swap { volume }, destination, file: String::new() })
+            }
+        };
+        (backup_job::key(self.config, "restore", &format!("{}{suffix}", progress.began)), task)
+    }
+
+    /// Why the stage's Job, which no cache has, is not created now.
+    fn obstacle(&mut self, key: &Key, task: &Task) -> Result<Option<Problem>, ReadError> {
+        let (observed, progress) = (self.observed, self.progress);
+        if progress.had_job && !matches!(progress.stage, RestoreStage::Swap(_)) {
+            return Ok(Some(if observed.read::<Job>(key)?.is_some() {
+                replacing("")
+            } else {
+                self.fail(&format!("the Job {} was deleted before its result was read", key.name))
+            }));
+        } else if !is_stopped(observed) {
+            let how = "the control plane and the syncer are stopping; the tenant's pods keep running";
+            return Ok(Some(Reason::Stopping.because(how)));
+        }
+        match &progress.stage {
+            RestoreStage::Save { member, .. } => {
+                Ok(volumes::obstacle_to_saving(observed, &task.destination, *member)?.map(|why| self.fail(&why)))
+            }
+            RestoreStage::Prepare => self.renew_first_pvc(),
+            RestoreStage::Check(_) | RestoreStage::Swap(_) => Ok(None),
+        }
+    }
+
+    /// Deletes the first member's PVC if the Job could not mount it, once at most. It is then created as any missing one
+    /// is, and its PV is provisioned where the Job runs. By now the member to recover from has passed its check.
+    fn renew_first_pvc(&mut self) -> Result<Option<Problem>, ReadError> {
+        let (observed, progress, names) = (self.observed, self.progress, &self.observed.names);
+        let waiting = replacing(format!("the PVC {} is being replaced", names.pvc(0).name));
+        let Some(pvc) = volumes::first_pvc(observed).filter(|pvc| !pvc.is_terminating()) else {
+            return Ok(Some(waiting));
+        };
+        let is_apart = match progress.request.from_member {
+            Some(member) if member > 0 => volumes::are_apart(observed, &[names.pvc(0), names.pvc(member)])?,
+            _ => false,
+        };
+        if pvc.uid() != progress.first_pvc || !is_apart && !volumes::is_lost(&pvc) {
+            return Ok(None);
+        }
+        let writes = [self.fence(), Write::delete(&pvc, None)];
+        self.decision.write(observed, writes);
+        Ok(Some(waiting))
+    }
+
+    fn conclude_stage(&mut self, outcome: Box<Outcome>) -> Problem {
+        let (observed, progress) = (self.observed, self.progress);
+        let first_pvc = volumes::first_pvc(observed).map(|pvc| pvc.uid().to_owned()).unwrap_or_default();
+        let mut next = RestoreAttempt { stage: RestoreStage::Prepare, had_job: false, first_pvc, ..progress.clone() };
+        match &progress.stage {
+            RestoreStage::Save { others, .. } if outcome.checksum.is_empty() => match others.split_first() {
+                Some((&member, others)) => next.stage = RestoreStage::Save { member, others: others.to_vec() },
+                None => next.saved = Some(Saved::Nothing("etcd's PVs had none of the tenant's objects".into())),
+            },
+            RestoreStage::Save { .. } | RestoreStage::Check(_) => {}
+            RestoreStage::Prepare if progress.request.from_member.is_none() && adopt(observed, &outcome).is_none() => {
+                return self.fail("the Job did not hand over the key to the backup's Secrets");
+            }
+            RestoreStage::Prepare => next.stage = RestoreStage::Swap(outcome),
+            RestoreStage::Swap(prepared) => return self.finish(prepared),
+        }
+        self.note(next);
+        replacing("the Job is done")
+    }
+
+    /// Each write can be repeated, and the tenant stays stopped until the last.
+    fn finish(&mut self, prepared: &Outcome) -> Problem {
+        let (observed, progress) = (self.observed, self.progress);
+        if observed.etcd_size() > 1 && !observed.has::<ConfigMap>(&observed.names.members()) {
+            return replacing("the ConfigMap of etcd's members is missing");
+        }
+        let (id, mut writes) = (progress.request.id(), vec![self.fence()]);
+        let (restored_at, saved) = (Some(observed.now), progress.saved.clone());
+        let mut record = RestoreRecord { done: id.clone(), restored_at, saved, ..RestoreRecord::default() };
+        if progress.request.from_member.is_none() {
+            if let Some(adoption) = adopt(observed, prepared) {
+                writes.extend(adoption);
+            } else {
+                let why = "etcd's data was replaced, but the tenant's encryption key changed meanwhile, so its Secrets \
+                           cannot be read";
+                record.refused = Some((id, Reason::Failed.because(format!("{why}. {ASK_AGAIN}"))));
+            }
+        }
+        writes.extend(forget_other_members(observed));
+        writes.push(record.write(self.workloads));
+        self.decision.write(observed, writes);
+        replacing("the Job is done")
+    }
+
+    /// Ends the attempt, and so starts the tenant again.
+    fn fail(&mut self, why: &str) -> Problem {
+        let cause = Reason::Failed.because(format!("{why}. Nothing was restored. {ASK_AGAIN}"));
+        let refused = Some((self.progress.request.id(), cause.clone()));
+        self.write(&RestoreRecord { attempt: None, refused, ..self.record.clone() });
+        cause
+    }
+
+    /// It changes nothing, but ends its chain if the record is no longer the one that was planned from.
+    fn fence(&self) -> Write {
+        self.record.write(self.workloads)
+    }
+
+    fn note(&mut self, progress: RestoreAttempt) {
+        self.write(&RestoreRecord { attempt: Some(progress), ..self.record.clone() });
+    }
+
+    fn write(&mut self, record: &RestoreRecord) {
+        self.decision.write(self.observed, [record.write(self.workloads)]);
+    }
+}

@@ -56,9 +56,9 @@ pub struct RestoreAttempt {
     /// Whether the stage's Job has been seen, so that one that is gone is not taken for one that is yet to be created.
     #[serde(default)]
     pub had_job: bool,
-    /// The UID that the first member's PVC had when the stage began.
+    /// Identifies the volume that the first member had when the stage began.
     #[serde(default)]
-    pub first_pvc: String,
+    pub first_volume: String,
     /// Where the old data is saved, or is going to be.
     pub saved: Option<Saved>,
 }

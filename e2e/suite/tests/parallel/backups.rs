@@ -103,7 +103,9 @@ async fn three_replicas_are_restored_and_that_is_undone_and_a_survivor_recovers_
     let home = Cluster::host().await?.space("quorum").await?;
     home.create(SECRET, "backup-key", json!({"stringData": {"key": "0123456789abcdef".repeat(2)}})).await?;
     let spec = json!({"controlPlane": {"replicas": 3, "optimizeFor": "Speed"}});
-    let (bucket, tenant) = tokio::try_join!(serve_s3(&home), start(&home, "dev", spec))?;
+    let address = home.at(VIRTUAL_CLUSTER, "dev");
+    home.cluster.create(&address, json!({"spec": spec})).await?;
+    let (bucket, tenant) = tokio::try_join!(serve_s3(&home), Tenant::open(&home.cluster, &address))?;
     tenant.edit(json!({"backups": {"destination": bucket}})).await?;
     tenant.until_holding(&["Ready", "HighlyAvailable"]).await?;
     let later = SECRET.at("default", "later");
@@ -120,6 +122,7 @@ async fn three_replicas_are_restored_and_that_is_undone_and_a_survivor_recovers_
     ensure!(undone.uid() == written.uid() && undone.text("data.word") == "a2VwdA==");
 
     tenant.edit(json!({"backups": {"destination": null, "restore": null}})).await?;
+    home.kubectl(&["annotate", "pvc/data-dev-0", "pvc/data-dev-1", "sublet.dev/discard-data=true"]).await?;
     home.kubectl(&["delete", "--wait=false", "pvc/data-dev-0", "pvc/data-dev-1", "pod/dev-0", "pod/dev-1"]).await?;
     let is_down = |cluster: &Value| cluster.is_observed() && !cluster.is_condition_true("ControlPlaneReady");
     home.until(VIRTUAL_CLUSTER, "dev", is_down).await?;

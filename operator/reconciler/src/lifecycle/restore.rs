@@ -18,7 +18,6 @@ use super::encryption::is_rotating;
 use crate::condition::{Condition, has_reason};
 use crate::decision::Decision;
 use crate::history::ReadError;
-use crate::kinds::Kind;
 use crate::observe::Observed;
 use crate::records::{RestoreAttempt, RestoreRecord, RestoreRequest, RestoreStage, Saved};
 use crate::resolve::Config;
@@ -214,7 +213,7 @@ impl Restore<'_> {
             began: self.observed.now,
             stage,
             had_job: false,
-            first_pvc: volumes::first_pvc(self.observed).map(|pvc| pvc.uid().to_owned()).unwrap_or_default(),
+            first_volume: volumes::first_volume(self.observed),
             saved: Some(saved),
         });
         let record = RestoreRecord { attempt, refused: None, ..self.record.clone() };

@@ -47,6 +47,10 @@ fn replacing(how: impl Into<String>) -> Problem {
     Reason::Replacing.because(how)
 }
 
+fn being_replaced(pvc: &Key) -> Problem {
+    replacing(format!("the PVC {} is being replaced", pvc.name))
+}
+
 fn have_ended(observed: &Observed<'_>, component: &str) -> bool {
     observed.pods(component).iter().all(PodExt::is_finished)
 }
@@ -95,20 +99,18 @@ fn forget_other_members(observed: &Observed<'_>) -> Vec<Write> {
         Some(Write::patch_version(&members, json!({"data": change})))
     });
     let others = (1..MAX_REPLICAS).filter_map(|member| observed.get::<PersistentVolumeClaim>(&names.pvc(member)));
-    size.into_iter().chain(others.map(|pvc| Write::delete(&pvc, None))).collect()
+    size.into_iter().chain(others.flat_map(|pvc| Write::discard(&pvc))).collect()
 }
 
 impl Attempt<'_> {
     pub fn advance(&mut self) -> Result<Problem, ReadError> {
         let (config, observed, progress) = (self.config, self.observed, self.progress);
         let is_swapping = matches!(progress.stage, RestoreStage::Swap(_));
-        let has_new_data = |pvc: PersistentVolumeClaim| {
-            pvc.uid() == progress.first_pvc && !pvc.is_terminating() && !volumes::is_lost(&pvc)
-        };
-        // A cache that lags must not end an attempt whose swap may have happened.
-        if is_swapping && !observed.read::<PersistentVolumeClaim>(&config.names.pvc(0))?.is_some_and(has_new_data) {
-            return Ok(self.fail(&format!("the PVC {} was lost with the new data on it", config.names.pvc(0).name)));
-        } else if !is_swapping && RestoreRequest::of(config.spec).as_ref() != Some(&progress.request) {
+        if is_swapping {
+            if let Some(cause) = self.loss_of_new_data()? {
+                return Ok(cause);
+            }
+        } else if RestoreRequest::of(config.spec).as_ref() != Some(&progress.request) {
             if have_ended(observed, BACKUP) {
                 self.write(&RestoreRecord { attempt: None, ..self.record.clone() });
             }
@@ -141,6 +143,17 @@ impl Attempt<'_> {
             }
             JobState::Failed(why) => self.fail(&why),
             JobState::Done(outcome) => self.conclude_stage(outcome),
+        })
+    }
+
+    /// A deleted PVC's successor may have the same PV, so only that successor can tell. It is read from the API server,
+    /// since a cache that lags must not end an attempt whose swap may have happened.
+    fn loss_of_new_data(&mut self) -> Result<Option<Problem>, ReadError> {
+        let key = self.observed.names.pvc(0);
+        Ok(match self.observed.read::<PersistentVolumeClaim>(&key)?.filter(|pvc| !pvc.is_terminating()) {
+            None => Some(being_replaced(&key)),
+            Some(pvc) if volumes::identity(&pvc) == self.progress.first_volume && !volumes::is_lost(&pvc) => None,
+            Some(_) => Some(self.fail(&format!("the PVC {} has lost the PV with the new data", key.name))),
         })
     }
 
@@ -204,7 +217,7 @@ impl Attempt<'_> {
     /// is, and its PV is provisioned where the Job runs. By now the member to recover from has passed its check.
     fn renew_first_pvc(&mut self) -> Result<Option<Problem>, ReadError> {
         let (observed, progress, names) = (self.observed, self.progress, &self.observed.names);
-        let waiting = replacing(format!("the PVC {} is being replaced", names.pvc(0).name));
+        let waiting = being_replaced(&names.pvc(0));
         let Some(pvc) = volumes::first_pvc(observed).filter(|pvc| !pvc.is_terminating()) else {
             return Ok(Some(waiting));
         };
@@ -212,18 +225,19 @@ impl Attempt<'_> {
             Some(member) if member > 0 => volumes::are_apart(observed, &[names.pvc(0), names.pvc(member)])?,
             _ => false,
         };
-        if pvc.uid() != progress.first_pvc || !is_apart && !volumes::is_lost(&pvc) {
+        if volumes::identity(&pvc) != progress.first_volume || !is_apart && !volumes::is_lost(&pvc) {
             return Ok(None);
         }
-        let writes = [self.fence(), Write::delete(&pvc, None)];
+        let writes = [self.fence()].into_iter().chain(Write::discard(&pvc));
         self.decision.write(observed, writes);
         Ok(Some(waiting))
     }
 
     fn conclude_stage(&mut self, outcome: Box<Outcome>) -> Problem {
         let (observed, progress) = (self.observed, self.progress);
-        let first_pvc = volumes::first_pvc(observed).map(|pvc| pvc.uid().to_owned()).unwrap_or_default();
-        let mut next = RestoreAttempt { stage: RestoreStage::Prepare, had_job: false, first_pvc, ..progress.clone() };
+        let first_volume = volumes::first_volume(observed);
+        let mut next =
+            RestoreAttempt { stage: RestoreStage::Prepare, had_job: false, first_volume, ..progress.clone() };
         match &progress.stage {
             RestoreStage::Save { others, .. } if outcome.checksum.is_empty() => match others.split_first() {
                 Some((&member, others)) => next.stage = RestoreStage::Save { member, others: others.to_vec() },
@@ -245,6 +259,11 @@ impl Attempt<'_> {
         let (observed, progress) = (self.observed, self.progress);
         if observed.etcd_size() > 1 && !observed.has::<ConfigMap>(&observed.names.members()) {
             return replacing("the ConfigMap of etcd's members is missing");
+        }
+        // The PV of a PVC that someone else deleted may be waiting for its next PVC, and would bring an old member back.
+        let is_leaving = |key: &Key| observed.get::<PersistentVolumeClaim>(key).is_none_or(|pvc| pvc.is_terminating());
+        if let Some(key) = (1..observed.etcd_size()).map(|member| observed.names.pvc(member)).find(is_leaving) {
+            return being_replaced(&key);
         }
         let (id, mut writes) = (progress.request.id(), vec![self.fence()]);
         let (restored_at, saved) = (Some(observed.now), progress.saved.clone());

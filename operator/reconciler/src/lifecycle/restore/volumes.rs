@@ -16,6 +16,15 @@ pub fn first_pvc(observed: &Observed<'_>) -> Option<PersistentVolumeClaim> {
     observed.get(&observed.names.pvc(0))
 }
 
+/// What stands for a PVC's data: the name of its PV, or until it has one its own UID.
+pub fn identity(pvc: &PersistentVolumeClaim) -> &str {
+    retention::volume_name(pvc).unwrap_or(pvc.uid())
+}
+
+pub fn first_volume(observed: &Observed<'_>) -> String {
+    first_pvc(observed).as_ref().map(identity).unwrap_or_default().to_owned()
+}
+
 fn phase(pvc: &PersistentVolumeClaim) -> Option<&str> {
     pvc.status.as_ref()?.phase.as_deref()
 }

@@ -59,7 +59,7 @@ enum Command {
     Delete(delete::Arguments),
     /// Backs up a tenant's objects, but not the data in its PVs
     Backup(backup::Save),
-    /// Replaces all of a tenant's objects with those of a backup
+    /// Replaces all of a tenant's objects with those of a backup, or of etcd's surviving member
     Restore(backup::Restore),
     /// Shows which tenants' pods would hold up the drain of a host node, and why
     DrainCheck(drain_check::Arguments),

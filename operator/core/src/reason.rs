@@ -184,7 +184,7 @@ reasons! {
         NoSpace: "etcd has reached its quota of 2 GiB, and accepts only deletions. On `Ready`, `StoreWritable`."
             => "Delete objects in the tenant. The operator then compacts etcd and clears the alarm.",
         Corrupt: "etcd's members hold different data. On `Ready`, `StoreWritable`."
-            => "The operator does not repair this. Restore a backup into a new VirtualCluster with one replica.",
+            => "The operator does not repair this. Restore a backup: `sublet restore <name> -n <namespace> --latest`.",
     }
     "Upgrades and key rotation", "" {
         Snapshotting: "An etcd snapshot is being taken before an upgrade. On `Upgraded`."
@@ -260,11 +260,10 @@ reasons! {
                 host's admin.",
         Unsupported: "As an Event on an Ingress, route or Service, see \
              [annotations](../tenants/annotations.md#where-it-is-checked). Otherwise: the class's entry for a \
-             custom resource cannot work, or the etcd to restore is not a single member with a PVC. On \
+             custom resource cannot work, or the etcd to restore is ephemeral or external. On \
              `SharingReady`, `Restored`."
-            => "For a shared resource, ask the host's admin to correct the class's entry. For a restore, set \
-                `spec.controlPlane.replicas` to 1, wait until etcd has one PVC, and ask again. Or restore into a new \
-                tenant.",
+            => "For a shared resource, ask the host's admin to correct the class's entry. For a restore, use a \
+                new tenant whose etcd is on PVCs.",
         NotRegistered: "A plugin runs, and has not called the syncer's `/register`. On `PluginsReady`."
             => "Ask the host's admin to read the plugin's log, and to check its `image`, `command` and `args` in \
                 the class.",
@@ -280,13 +279,14 @@ reasons! {
     "Backups and restores", "" {
         Waiting: "A backup cannot start yet, or no scheduled one has finished. On a backup's `Ready`, and \
              `BackedUp`."
-            => "Wait. A backup starts when the control plane is Ready and no other backup or restore is under way.",
+            => "Wait. A backup starts when the control plane is Ready and no other backup, restore or \
+                rotation of the encryption key is under way.",
         Running: "A backup's Job is running. On a backup's `Ready`."
             => "Wait. If the message names a cause, such as a missing Secret, remove it.",
-        Failed: "A backup failed and is not tried again, or a restore failed and the tenant stays stopped. On a \
+        Failed: "A backup or a restore failed, and is not tried again. On a \
              backup's `Ready` and `Stalled`, `BackedUp`, `Restored`."
             => "Remove the cause that the message gives. Then take another backup with `sublet backup <name> -n \
-                <namespace>`, or for a restore, delete the Job that the message names.",
+                <namespace>`, or run `sublet restore` again.",
         Verifying: "A Job reads the whole file to restore. A live tenant keeps running. On `Restored`."
             => "Wait. If the message names a cause, such as a missing Secret, remove it.",
         BackupRefused: "The restore failed [a check](../tenants/backups.md#what-is-checked-first), and nothing was changed. \
@@ -296,7 +296,7 @@ reasons! {
         Stopping: "The control plane and the syncer stop for a restore. The tenant's pods keep running. On \
              `Restored`."
             => "Wait. If it lasts, look for a pod of the control plane or the syncer that stays Terminating.",
-        Replacing: "A Job replaces etcd's data, and the tenant's API is down. On `Restored`."
+        Replacing: "Jobs save and replace etcd's data, and the tenant's API is down. On `Restored`."
             => "Wait. If the message names a cause, such as an unschedulable pod, remove it.",
         Withdrawn: "The request to restore changed before it was carried out. On `Restored`."
             => "Wait. The operator goes on with what `spec.backups.restore` says now.",

@@ -205,7 +205,7 @@ impl<'a> Observed<'a> {
     }
 
     pub fn restore(&self) -> RestoreRecord {
-        RestoreRecord::on(self.workloads.as_ref(), self.get(&self.names.pvc(0)).as_ref())
+        RestoreRecord::on(self.workloads.as_ref(), &self.pvcs())
     }
 
     pub fn running(&self) -> Option<Running> {

@@ -65,7 +65,7 @@ fn is_blank(value: &Value) -> bool {
 }
 
 fn rule(path: &str) -> Option<Rule> {
-    RULES.iter().find(|(setting, _)| *setting == path).map(|(_, rule)| *rule)
+    RULES.iter().find(|(setting, _)| *setting == path).map(|(_, rule)| *rule).or_else(|| rules::legacy(path))
 }
 
 /// Whether a section asks for nothing, because it is empty or switched off.
@@ -101,7 +101,7 @@ impl Converted {
                 }
             }
             None if value.is_object() => self.take_rest(path, value, &[]),
-            None => self.list(path, ""),
+            None => self.list(path, "Sublet has no equivalent, or vcluster has no such setting"),
         }
     }
 
@@ -175,7 +175,7 @@ pub fn run(namespace: &str, arguments: &Arguments) -> Result<()> {
         output::note("These settings were left out, or need more from you:");
     }
     for (path, hint) in &converted.unmatched {
-        output::note(&if hint.is_empty() { format!("  {path}") } else { format!("  {path}: {hint}") });
+        output::note(&format!("  {path}: {hint}"));
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use Rule::{Always, Class, Cluster, Given, Hint, Ignored, Later, Only, With};
 use serde_json::{Value, json};
-use sublet_core::json::{Json, without_nulls};
+use sublet_core::json::{Json, merge, without_nulls};
 use sublet_core::settings::{CLUSTER_DOMAIN, OLDEST_MINOR};
 
 use super::{Converted, access, day_two, sharing};
@@ -10,7 +10,25 @@ use super::{Converted, access, day_two, sharing};
 pub const MISFIT: &str = "Sublet's field does not take this value";
 const VOLUME: &str = "controlPlane.statefulSet.persistence.volumeClaim";
 const WRITE_BACK: &str = "sync.fromHost.nodes.syncBackChanges";
-const LEGACY: Rule = Hint("this is the format before vcluster 0.20; run `vcluster convert config` first");
+const LIMIT_RANGE: &str = "policies.limitRange";
+const TOO_OLD: &str = "Sublet runs 1.32 and later, so the tenant gets 1.32; check that its manifests work there";
+const UPSTREAM: &str = "Sublet runs Kubernetes' own images; see the class's images";
+const IN_USE: &str = "Sublet copies only those that a pod or another copy uses";
+const PROVISIONED: Rule =
+    Hint("a tenant's PVs come from PVCs of the host's StorageClasses, and it cannot bring its own");
+const SCHEDULED: Rule = Hint("the host's scheduler places pods, so the tenant needs none of these");
+const DEVICES: Rule = Hint("Sublet refuses pods with resourceClaims; ask for devices in a container's resources");
+/// The sections that only the format before vcluster 0.20 has.
+const LEGACY: &str = "affinity annotations api centralAdmission controller coredns defaultImageRegistry embeddedEtcd \
+    etcd fallbackHostDns globalAnnotations headless ingress init isolation labels mapServices monitoring \
+    multiNamespaceMode nodeSelector noopSyncer openshift podAnnotations podDisruptionBudget podLabels \
+    podSecurityContext priorityClassName proLicenseSecret proxy scheduler securityContext service serviceAccount \
+    storage syncer tolerations vcluster volumes workloadServiceAccount";
+/// The same, under `sync`.
+const LEGACY_SYNC: &str = "configmaps csidrivers csinodes csistoragecapacities endpoints events fake-nodes \
+    fake-persistentvolumes generic hoststorageclasses ingressclasses ingresses networkpolicies nodes \
+    persistentvolumeclaims persistentvolumes poddisruptionbudgets pods priorityclasses secrets serviceaccounts \
+    services storageclasses volumesnapshots";
 const PLUGINS: Rule = Hint("Sublet's plugins speak another protocol; see docs/admins/plugins.md");
 const RENDER: Rule = Hint("render it, and name a ConfigMap or Secret with the result in bootstrap.sources");
 const SHARE: Rule = Hint("share its CRDs by sync.customResources, in the class and the spec");
@@ -29,8 +47,8 @@ pub enum Rule {
     Given,
     /// A switch for what Sublet always does. Off is listed as having no equivalent.
     Always,
-    /// Sublet behaves as with this value, and has no setting for another.
-    Only(&'static str),
+    /// Sublet behaves as with this value. Another is listed with this hint.
+    Only(&'static str, &'static str),
     /// It concerns only vcluster's own programs.
     Ignored,
     /// [`after`] reads it.
@@ -66,17 +84,18 @@ pub const RULES: &[(&str, Rule)] = &[
     ("controlPlane.distro.k8s.controllerManager.enabled", Always),
     ("controlPlane.distro.k8s.controllerManager.extraArgs", With(feature_gates)),
     ("controlPlane.distro.k8s.enabled", Ignored),
-    ("controlPlane.distro.k8s.image.registry", Only("ghcr.io")),
-    ("controlPlane.distro.k8s.image.repository", Only("loft-sh/kubernetes")),
+    ("controlPlane.distro.k8s.image.registry", Only("ghcr.io", UPSTREAM)),
+    ("controlPlane.distro.k8s.image.repository", Only("loft-sh/kubernetes", UPSTREAM)),
     ("controlPlane.distro.k8s.image.tag", With(version)),
     ("controlPlane.distro.k8s.scheduler", Hint("the host schedules; nodes.ownNodes runs a scheduler for the tenant's own nodes")),
     ("controlPlane.distro.k8s.version", With(version)),
+    ("controlPlane.hostPathMapper", Hint("a node's log files have the copies' names; collect logs on the host, or through the tenant's API")),
     ("controlPlane.ingress", With(access::ingress)),
     ("controlPlane.ingress.spec.ingressClassName", Class("expose.ingressClassName")),
     (access::NAMES, Later),
     ("controlPlane.service", With(access::service)),
     ("controlPlane.service.enabled", Always),
-    ("controlPlane.service.spec.type", Only("ClusterIP")),
+    ("controlPlane.service.spec.type", Only("ClusterIP", "see expose, which takes NodePort and LoadBalancer")),
     ("controlPlane.serviceMonitor", Hint("Sublet's chart has the monitors; see docs/admins/monitoring.md")),
     ("controlPlane.statefulSet.highAvailability.replicas", With(day_two::replicas)),
     ("controlPlane.statefulSet.image", Ignored),
@@ -104,8 +123,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("integrations.metricsServer.enabled", Given),
     ("integrations.metricsServer.nodes", Always),
     ("integrations.metricsServer.pods", Always),
-    ("isolation", LEGACY),
-    ("networking.advanced.clusterDomain", Only(CLUSTER_DOMAIN)),
+    ("networking.advanced.clusterDomain", Only(CLUSTER_DOMAIN, "a tenant's domain is always cluster.local; change the names that use another")),
     ("networking.replicateServices.fromHost", With(sharing::services)),
     ("networking.replicateServices.toHost", With(sharing::exports)),
     ("plugin", PLUGINS),
@@ -137,7 +155,11 @@ pub const RULES: &[(&str, Rule)] = &[
     ("snapshots.auto.timezone", Cluster("backups.timeZone")),
     ("sync.fromHost.configMaps.enabled", Given),
     ("sync.fromHost.configMaps.mappings.byName", With(sharing::config_maps)),
+    ("sync.fromHost.csiDrivers", SCHEDULED),
+    ("sync.fromHost.csiNodes", SCHEDULED),
+    ("sync.fromHost.csiStorageCapacities", SCHEDULED),
     ("sync.fromHost.customResources", With(sharing::mirrored)),
+    ("sync.fromHost.deviceClasses", DEVICES),
     ("sync.fromHost.events.enabled", Always),
     ("sync.fromHost.gateways.enabled", Given),
     ("sync.fromHost.gateways.mappings.byName", With(gateways)),
@@ -151,7 +173,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("sync.fromHost.secrets.enabled", Given),
     ("sync.fromHost.secrets.mappings.byName", With(sharing::secrets)),
     ("sync.fromHost.storageClasses.enabled", Always),
-    ("sync.toHost.configMaps.all", Only("false")),
+    ("sync.toHost.configMaps.all", Only("false", IN_USE)),
     ("sync.toHost.configMaps.enabled", Always),
     ("sync.toHost.customResources", With(sharing::copied)),
     ("sync.toHost.endpointSlices.enabled", Always),
@@ -160,8 +182,10 @@ pub const RULES: &[(&str, Rule)] = &[
     ("sync.toHost.gatewayApi.httpRoutes.enabled", Given),
     ("sync.toHost.gatewayApi.tlsRoutes.enabled", Given),
     ("sync.toHost.ingresses.enabled", Given),
+    ("sync.toHost.namespaces", Hint("all of a tenant's copies are in one host namespace")),
     ("sync.toHost.networkPolicies.enabled", Given),
     ("sync.toHost.persistentVolumeClaims.enabled", Always),
+    ("sync.toHost.persistentVolumes", PROVISIONED),
     ("sync.toHost.podDisruptionBudgets.enabled", Given),
     ("sync.toHost.pods.enabled", Always),
     ("sync.toHost.pods.enforceTolerations", With(tolerations)),
@@ -170,15 +194,23 @@ pub const RULES: &[(&str, Rule)] = &[
     ("sync.toHost.pods.translateImage", Hint("the class's workloads.imageRewrites replace a registry or a path, not a tag")),
     ("sync.toHost.pods.useSecretsForSATokens", Ignored),
     ("sync.toHost.priorityClasses", Hint("list the host's in the class's priorityClasses")),
-    ("sync.toHost.secrets.all", Only("false")),
+    ("sync.toHost.resourceClaimTemplates", DEVICES),
+    ("sync.toHost.resourceClaims", DEVICES),
+    ("sync.toHost.secrets.all", Only("false", IN_USE)),
     ("sync.toHost.secrets.enabled", Always),
     ("sync.toHost.serviceAccounts", Hint("see the class's cloudIdentity")),
     ("sync.toHost.services.enabled", Always),
+    ("sync.toHost.storageClasses", PROVISIONED),
     ("sync.toHost.volumeSnapshots.enabled", Given),
-    ("syncer", LEGACY),
     ("telemetry", Ignored),
-    ("vcluster", LEGACY),
 ];
+
+/// The rule for a section of the format before vcluster 0.20.
+pub fn legacy(path: &str) -> Option<Rule> {
+    let (names, name) = path.strip_prefix("sync.").map_or((LEGACY, path), |name| (LEGACY_SYNC, name));
+    let is_legacy = names.split(' ').any(|known| known == name);
+    is_legacy.then_some(Hint("this is the format before vcluster 0.20; run `vcluster convert config` first"))
+}
 
 impl Rule {
     pub fn apply(self, value: &Value, to: &mut Converted) -> Outcome {
@@ -188,20 +220,21 @@ impl Rule {
             Class(field) => to.class.set(field, value.clone()),
             With(convert) => return convert(value, to),
             Always if written == "false" => return Err("Sublet always does this"),
-            Only(usual) if written != usual => return Err(""),
+            Only(usual, hint) if written != usual => return Err(hint),
             Hint(hint) => return Err(hint),
-            Given | Always | Only(_) | Ignored | Later => {}
+            Given | Always | Only(..) | Ignored | Later => {}
         }
         Ok(())
     }
 }
 
-/// Removes the settings that others make void.
+/// Removes the settings that others make void, and adds those that they imply.
 pub fn before(settings: &mut Value, to: &mut Converted) {
     // Switching on either of these switches on both, unless the other says no.
-    let bounds = ["policies.limitRange", "policies.resourceQuota"];
+    let bounds = [LIMIT_RANGE, "policies.resourceQuota"];
     if bounds.iter().any(|path| is_on(settings.at(path))) {
-        to.list("policies", "vcluster's default quota and limits are not carried over; see the class's workloads");
+        to.list("policies", "vcluster's default quota is not carried over; see the class's workloads.quota");
+        default_amounts(settings, to);
     } else {
         for path in bounds {
             settings.unset(path);
@@ -215,10 +248,33 @@ pub fn before(settings: &mut Value, to: &mut Converted) {
     }
 }
 
+/// A quota on CPU or memory refuses each pod that sets none. vcluster's LimitRange gives such a pod these amounts.
+fn default_amounts(settings: &mut Value, to: &mut Converted) {
+    if !is_off(settings.at(LIMIT_RANGE)) {
+        let mut range = json!({
+            "default": {"cpu": "1", "memory": "512Mi", "ephemeral-storage": "8Gi"},
+            "defaultRequest": {"cpu": "100m", "memory": "128Mi", "ephemeral-storage": "3Gi"},
+        });
+        if settings.has(LIMIT_RANGE) {
+            merge(&mut range, settings.at(LIMIT_RANGE));
+        }
+        settings.set(LIMIT_RANGE, range);
+    } else if settings
+        .entries("policies.resourceQuota.quota")
+        .any(|(name, _)| name.ends_with("cpu") || name.ends_with("memory"))
+    {
+        to.list(LIMIT_RANGE, "it is off, so the quota refuses each pod that lacks a request or limit that it counts");
+    }
+}
+
 /// What depends on several settings.
 pub fn after(settings: &Value, to: &mut Converted) {
     access::address(settings, to);
     day_two::fit_store(to);
+    // With no version it would get the host's, which may be many minor versions further.
+    if to.unmatched.iter().any(|(_, hint)| *hint == TOO_OLD) {
+        to.cluster.set("version", format!("1.{OLDEST_MINOR}"));
+    }
     match (to.cluster.is("nodes.writeBack"), to.cluster.at("nodes.selector").clone()) {
         (false, _) => {}
         (true, Value::Null) => {
@@ -230,12 +286,14 @@ pub fn after(settings: &Value, to: &mut Converted) {
 }
 
 fn version(tag: &Value, to: &mut Converted) -> Outcome {
-    let version = tag.text("").trim_start_matches('v').split(['-', '+']).next().unwrap_or_default();
+    // YAML makes a number of an unquoted minor version.
+    let written = tag.as_str().map_or_else(|| tag.to_string(), str::to_owned);
+    let version = written.trim_start_matches('v').split(['-', '+']).next().unwrap_or_default();
     match version.split('.').map(|part| part.parse::<u32>().ok()).collect::<Vec<_>>()[..] {
         [Some(1), Some(OLDEST_MINOR..)] | [Some(1), Some(OLDEST_MINOR..), Some(_)] => {
             to.cluster.set("version", version);
         }
-        [Some(1), Some(_)] | [Some(1), Some(_), Some(_)] => return Err("Sublet runs 1.32 and later"),
+        [Some(1), Some(_)] | [Some(1), Some(_), Some(_)] => return Err(TOO_OLD),
         _ => return Err("version takes a version such as 1.36 or 1.36.8"),
     }
     Ok(())

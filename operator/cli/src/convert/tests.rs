@@ -108,7 +108,7 @@ fn what_sublet_would_refuse_is_listed() {
         "controlPlane: {distro: {k3s: {image: {tag: v1.29.0-k3s1}}}}\n\
          sync: {fromHost: {nodes: {syncBackChanges: true}}}",
     );
-    assert_eq!(converted.cluster, json!({"nodes": {"show": "InUse"}}));
+    assert_eq!(converted.cluster, json!({"version": "1.32", "nodes": {"show": "InUse"}}));
     assert_eq!(unmatched(&converted), ["controlPlane.distro.k3s.image.tag", "sync.fromHost.nodes.syncBackChanges"]);
 }
 
@@ -184,7 +184,45 @@ sync:
 fn a_quota_counts_only_if_it_or_the_limit_range_is_on() {
     let class = |more: &str| convert(&format!("policies: {{resourceQuota: {{quota: {{pods: 5}}}}{more}}}")).class;
     assert_eq!(class(""), json!({}));
-    assert_eq!(class(", limitRange: {enabled: true}"), json!({"workloads": {"quota": {"pods": 5}}}));
+    assert_eq!(class(", limitRange: {enabled: true}")["workloads"]["quota"], json!({"pods": 5}));
+}
+
+#[test]
+fn a_quota_comes_with_the_amounts_that_vcluster_gives_a_pod_without_any() {
+    let with =
+        |more: &str| convert(&format!("policies: {{resourceQuota: {{enabled: true, quota: {{cpu: 4}}}}{more}}}"));
+    let defaults = |more: &str| with(more).class.at("workloads.limitRange.defaults").clone();
+    assert_eq!(defaults("")["requests"], json!({"cpu": "100m", "memory": "128Mi", "ephemeral-storage": "3Gi"}));
+    let own = defaults(", limitRange: {default: {memory: 1Gi}}");
+    assert_eq!([own.text("limits.cpu"), own.text("limits.memory")], ["1", "1Gi"]);
+    let without = with(", limitRange: {enabled: false}");
+    assert!(!without.class.has("workloads.limitRange") && unmatched(&without).contains(&"policies.limitRange"));
+}
+
+#[test]
+fn a_tenant_gets_the_nearest_version_that_sublet_runs() {
+    for (written, version) in [("v1.31.1", "1.32"), ("1.33", "1.33"), ("v1.34.2", "1.34.2")] {
+        let converted = convert(&format!("controlPlane: {{distro: {{k8s: {{version: {written}}}}}}}"));
+        assert_eq!(converted.cluster["version"], version);
+        assert_eq!(converted.unmatched.is_empty(), written.ends_with(version));
+    }
+}
+
+#[test]
+fn every_setting_that_is_left_out_is_explained() {
+    for (text, words) in [
+        ("sync: {nodes: {enabled: true}}", "before vcluster 0.20"),
+        ("sync: {ingresses: {enabled: true}}", "before vcluster 0.20"),
+        ("mapServices: {fromHost: [{from: a/b, to: c/d}]}", "before vcluster 0.20"),
+        ("syncer: {replicas: 3}", "before vcluster 0.20"),
+        ("controlPlane: {hostPathMapper: {enabled: true}}", "collect logs"),
+        ("sync: {toHost: {persistentVolumes: {enabled: true}}}", "StorageClasses"),
+        ("networking: {advanced: {clusterDomain: corp.local}}", "always cluster.local"),
+        ("misspelt: 1", "no such setting"),
+    ] {
+        let listed = convert(text).unmatched;
+        assert!(listed.len() == 1 && listed[0].1.contains(words), "{text}: {listed:?}");
+    }
 }
 
 #[test]

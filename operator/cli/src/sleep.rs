@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
+use sublet_core::resource::{Key, VIRTUAL_CLUSTER};
 use sublet_core::sleep::{ASLEEP, SLEEP_REQUESTED, WAKE_REQUESTED};
+use sublet_runtime::api::Api;
 
 use crate::host::Host;
 use crate::output;
@@ -49,6 +51,23 @@ pub fn requesting(cluster: &Value, key: &str) -> Value {
     let mut patch = json!({"metadata": {"uid": cluster.uid()}});
     patch.set_annotation(key, format!("{:.3}", request_time(cluster, Timestamp::now())));
     patch
+}
+
+/// A port-forward needs a pod, so it cannot wake a tenant as a request to its Service does. Returns whether the tenant
+/// is waking now.
+pub async fn wake_for_use(host: &Api, key: &Key) -> Result<bool> {
+    let address = VIRTUAL_CLUSTER.keyed(key);
+    // The caller reports a host that does not answer.
+    let Ok(Some(cluster)) = host.get(&address).await else { return Ok(false) };
+    let phase = cluster.text("status.sleep.phase");
+    if !matches!(phase, "FallingAsleep" | "Asleep") {
+        return Ok(phase == "Waking");
+    }
+    let stuck = || format!("{key} is asleep, and cannot be woken");
+    wait::ready(&cluster).with_context(stuck)?;
+    host.merge(&address, &requesting(&cluster, WAKE_REQUESTED)).await.with_context(stuck)?;
+    output::note(&format!("Waking {key}, which is asleep."));
+    Ok(true)
 }
 
 async fn request(host: &Host, arguments: &Arguments, key: &str, judge: fn(&Value) -> Result<Step>) -> Result<()> {

@@ -20,9 +20,12 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::output;
+use crate::sleep::wake_for_use;
 
 /// How long a connection is held while no API server is ready.
 const CONNECT_TIMEOUT: Duration = Duration::from_mins(1);
+/// A sleeping tenant may have to pull its images, or wait for a new node.
+const WAKE_TIMEOUT: Duration = Duration::from_mins(5);
 const ATTEMPT: Duration = Duration::from_secs(15);
 const PAUSE: Duration = Duration::from_millis(500);
 
@@ -84,17 +87,22 @@ async fn relay(local: TcpStream, mut forwarder: Portforwarder) {
     forwarder.abort();
 }
 
-async fn dial(host: &Api, cluster: &Key, mut announce: bool) -> Result<Portforwarder> {
+async fn dial(host: &Api, cluster: &Key, is_first: bool) -> Result<Portforwarder> {
     let began = Instant::now();
+    // A tenant that is falling asleep still answers, but not for long.
+    let mut is_waking = is_first && Box::pin(wake_for_use(host, cluster)).await?;
+    let mut announce = is_first && !is_waking;
     loop {
         let error = match timeout(ATTEMPT, Box::pin(attempt(host, cluster))).await {
             Ok(Ok(forwarder)) => return Ok(forwarder),
             Ok(Err(error)) => error,
             Err(_) => Error::Unreachable("the host does not answer".into()),
         };
-        if matches!(error.code(), Some(401 | 403)) || began.elapsed() > CONNECT_TIMEOUT {
+        let patience = if is_waking { WAKE_TIMEOUT } else { CONNECT_TIMEOUT };
+        if matches!(error.code(), Some(401 | 403)) || began.elapsed() > patience {
             return Err(error).with_context(|| format!("cannot forward a port to {cluster}"));
         }
+        is_waking = is_waking || Box::pin(wake_for_use(host, cluster)).await?;
         if std::mem::take(&mut announce) {
             output::note(&format!("Waiting for {cluster}: {error}"));
         }

@@ -2,15 +2,18 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use http::Method;
 use serde_json::{Value, json};
 use sublet_core::json::{Json, without_nulls};
+use sublet_core::reason::Reason;
 use sublet_core::resource::{NAMESPACE, VIRTUAL_CLUSTER};
 
 use crate::host::{Flags, Host, explained};
-use crate::output;
-use crate::wait::{self, Timeout};
+use crate::wait::{self, Step, Timeout};
+use crate::{advice, output, status};
+
+const BOOTSTRAPPED: &str = "Bootstrapped";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -69,8 +72,9 @@ fn setting(text: &str) -> Result<(String, Value), String> {
     if field.split('.').any(str::is_empty) {
         return Err("name a field, such as nodes.show".into());
     }
-    // A selector may start with `!`, which YAML would take for a tag.
-    let value = if value.starts_with('!') { Ok(Value::from(value)) } else { serde_saphyr::from_str::<Value>(value) };
+    // YAML would take a selector that starts with `!` for a tag, and a version such as 1.34 for a number.
+    let is_text = value.starts_with('!') || field == "version" && value.parse::<f64>().is_ok();
+    let value = if is_text { Ok(Value::from(value)) } else { serde_saphyr::from_str::<Value>(value) };
     Ok((field.to_owned(), value.map_err(|error| error.to_string())?))
 }
 
@@ -103,6 +107,35 @@ async fn post(host: &Host, cluster: &Value, query: &str) -> Result<Value> {
     host.api.call(Method::POST, &path, "application/json", cluster).await.map_err(explained)
 }
 
+/// Ready, and with its manifests. Their first failures are usual: a new CRD takes a moment to be served.
+fn usable(cluster: &Value) -> Result<Step> {
+    let step = wait::ready(cluster)?;
+    if step != Step::Done
+        || cluster.items("spec.bootstrap.sources").is_empty()
+        || cluster.is_condition_true(BOOTSTRAPPED)
+    {
+        return Ok(step);
+    }
+    let reason = cluster.condition(BOOTSTRAPPED).map_or("", |condition| condition.text("reason"));
+    let cause = wait::cause(cluster, BOOTSTRAPPED);
+    if matches!(Reason::parse(reason), Some(Reason::SourceMissing | Reason::InvalidManifest)) {
+        let advice = advice::on(cluster, reason).unwrap_or_default();
+        bail!("the tenant runs, but without its manifests: {cause}\n{advice}");
+    }
+    Ok(Step::Waiting(cause))
+}
+
+/// `Ready` covers only pods, and not the features that the spec asks for.
+fn closing_words(cluster: &Value) -> String {
+    let (problems, connect) =
+        (status::problems(cluster), format!("sublet connect {} -n {}", cluster.name(), cluster.namespace()));
+    if problems.is_empty() {
+        return format!("It is Ready. Use it with: {connect}");
+    }
+    let unmet = status::explanations(&problems).join("\n");
+    format!("It runs pods, but not all that it asks for works yet. Use it with: {connect}\n{unmet}")
+}
+
 pub async fn run(flags: &Flags, arguments: Arguments) -> Result<()> {
     let (name, format) = (&arguments.name, arguments.output.as_deref());
     let cluster = manifest(&flags.namespace().await, &arguments);
@@ -118,10 +151,10 @@ pub async fn run(flags: &Flags, arguments: Arguments) -> Result<()> {
         host.api.create(&home, &home.object(json!({}))).await?;
     }
     post(&host, &cluster, "").await?;
-    let cluster = output::tidy(arguments.timeout.until(&host.api, &host.address(name), wait::ready).await?);
+    let cluster = output::tidy(arguments.timeout.until(&host.api, &host.address(name), usable).await?);
     output::show(format, &cluster, || vec![format!("virtualcluster.sublet.dev/{name} created")])?;
     if cluster.is_condition_true("Ready") {
-        output::note(&format!("It is Ready. Use it with: sublet connect {name} -n {}", host.namespace));
+        output::note(&closing_words(&cluster));
     }
     Ok(())
 }
@@ -136,5 +169,35 @@ mod tests {
         assert_eq!(setting("version=1.34.3").unwrap().1, "1.34.3");
         assert_eq!(setting("nodes.selector=!gpu,zone=a").unwrap().1, "!gpu,zone=a");
         assert!(setting("paused").is_err() && setting("=1").is_err() && setting("a=[").is_err());
+    }
+
+    #[test]
+    fn a_minor_version_is_no_number() {
+        for written in ["version=1.40", "spec.version='1.40'"] {
+            assert_eq!(setting(written).unwrap().1, "1.40");
+        }
+    }
+
+    fn ready_tenant([kind, state, reason]: [&str; 3]) -> Value {
+        let ready = json!({"type": "Ready", "status": "True", "reason": "Ready"});
+        let conditions = json!([ready, {"type": kind, "status": state, "reason": reason}]);
+        json!({"spec": {"bootstrap": {"sources": [{"name": "base"}]}}, "status": {"conditions": conditions}})
+    }
+
+    #[test]
+    fn create_waits_for_the_manifests_unless_they_cannot_be_read() {
+        let step = |state: &str, reason: &str| usable(&ready_tenant([BOOTSTRAPPED, state, reason])).ok();
+        assert_eq!(step("True", "Ready"), Some(Step::Done));
+        for passing in ["BootstrapPending", "ApplyFailed"] {
+            assert_eq!(step("False", passing), Some(Step::Waiting(passing.into())));
+        }
+        assert_eq!([step("False", "SourceMissing"), step("False", "InvalidManifest")], [None, None]);
+    }
+
+    #[test]
+    fn create_says_ready_only_if_all_that_was_asked_for_works() {
+        assert!(closing_words(&ready_tenant(["Exposed", "True", "Ready"])).starts_with("It is Ready"));
+        let words = closing_words(&ready_tenant(["Exposed", "False", "AddressPending"]));
+        assert!(words.contains("AddressPending") && !words.contains("It is Ready"), "{words}");
     }
 }

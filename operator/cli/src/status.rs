@@ -6,6 +6,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
+use sublet_core::reason::Reason;
 use sublet_core::resource::Key;
 use sublet_crds::DEFAULT_CLASS;
 
@@ -22,8 +23,31 @@ pub struct Arguments {
     output: Option<String>,
 }
 
+/// While one of these is `False`, data is at risk, redundancy is gone, or the tenant does not run as its spec says.
+const SAFEGUARDS: [&str; 7] =
+    ["StoreIntact", "StoreWritable", "HighlyAvailable", "BackedUp", "DataSafe", "VolumesBound", "SpecApplied"];
+
+fn is_alarm(cluster: &Value, condition: &Value) -> bool {
+    let kind = condition.text("type");
+    let is_informational = Reason::HEALTHY.iter().any(|reason| condition["reason"] == reason.as_str());
+    let is_resting = cluster.condition("Ready").is_some_and(|ready| ready["reason"] == Reason::Asleep.as_str());
+    let wants_replicas = cluster.int("spec.controlPlane.replicas") > Some(1) && !is_resting;
+    SAFEGUARDS.contains(&kind)
+        && condition["status"] == "False"
+        && !is_informational
+        && (kind != "HighlyAvailable" || wants_replicas)
+}
+
+fn is_ready(cluster: &Value) -> bool {
+    cluster.is_condition_true("Ready") && cluster.is_observed() && !cluster.is_terminating()
+}
+
+fn is_healthy(cluster: &Value) -> bool {
+    is_ready(cluster) && !cluster.items("status.conditions").iter().any(|condition| is_alarm(cluster, condition))
+}
+
 /// Each cause once, though several conditions repeat it.
-fn problems(cluster: &Value) -> Vec<Value> {
+pub fn problems(cluster: &Value) -> Vec<Value> {
     let problem = |reason: &str, message: &str| {
         let advice = advice::on(cluster, reason).unwrap_or_else(|| advice::UNKNOWN.into());
         json!({"reason": reason, "message": message, "advice": advice})
@@ -36,8 +60,9 @@ fn problems(cluster: &Value) -> Vec<Value> {
     let mut problems: Vec<Value> = Vec::new();
     for condition in cluster.items("status.conditions") {
         let [kind, reason, message] = ["type", "reason", "message"].map(|field| condition.text(field));
-        let is_unwell =
-            kind.ends_with("Ready") && condition["status"] != "True" || advice::on(cluster, reason).is_some();
+        let is_unwell = kind.ends_with("Ready") && condition["status"] != "True"
+            || is_alarm(cluster, condition)
+            || advice::on(cluster, reason).is_some();
         // Parts that wait for a broken one say that they are starting, and `Retained` waits for etcd's PV.
         let follows = reason == "Starting" && kind != "Ready" || kind == "Retained";
         // Concerns share reasons, so only the message tells a second cause from a repetition.
@@ -57,10 +82,15 @@ fn problems(cluster: &Value) -> Vec<Value> {
 
 fn lines(cluster: &Value, problems: &[Value], now: Timestamp) -> Vec<String> {
     let key = Key::of(cluster).to_string();
+    let versions = cluster.texts("status.availableVersions").collect::<Vec<_>>().join(", ");
+    let quota = cluster.entries("status.quota").map(|(name, amount)| format!("{name}={}", amount.text("")));
+    let quota = quota.collect::<Vec<_>>().join(", ");
     let facts = [
         ["Tenant:", key.as_str()],
         ["Class:", cluster.at("spec.className").as_str().unwrap_or(DEFAULT_CLASS)],
         ["Version:", cluster.text("status.version")],
+        ["On offer:", versions.as_str()],
+        ["Quota:", quota.as_str()],
         ["Endpoint:", cluster.text("status.endpoint")],
         ["External:", cluster.text("status.externalEndpoint")],
         ["Workloads:", cluster.text("status.workloadNamespace")],
@@ -75,22 +105,27 @@ fn lines(cluster: &Value, problems: &[Value], now: Timestamp) -> Vec<String> {
         let is_below = problems.iter().any(|problem| problem["message"] == message);
         conditions.push(row(&[kind, status, reason, since.as_str(), if is_below { "" } else { message }]));
     }
-    let mut lines = [output::table(&facts), vec![String::new()], output::table(&conditions)].concat();
-    for problem in problems {
+    [output::table(&facts), vec![String::new()], output::table(&conditions), explanations(problems)].concat()
+}
+
+/// Each problem with its advice, after an empty line.
+pub fn explanations(problems: &[Value]) -> Vec<String> {
+    let explain = |problem: &Value| {
         let (reason, message) = (problem.text("reason"), problem.text("message"));
-        lines.extend([String::new(), format!("{reason}: {message}"), format!("  {}", problem.text("advice"))]);
-    }
-    lines
+        [String::new(), format!("{reason}: {message}"), format!("  {}", problem.text("advice"))]
+    };
+    problems.iter().flat_map(explain).collect()
 }
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {
     let cluster = host.cluster(&arguments.name).await?;
     let problems = problems(&cluster);
-    let ready = cluster.is_condition_true("Ready") && cluster.is_observed() && !cluster.is_terminating();
+    let (ready, healthy) = (is_ready(&cluster), is_healthy(&cluster));
     let key = Key::of(&cluster).to_string();
-    let summary = json!({"cluster": key, "ready": ready, "problems": problems, "status": cluster["status"]});
+    let summary =
+        json!({"cluster": key, "ready": ready, "healthy": healthy, "problems": problems, "status": cluster["status"]});
     output::show(arguments.output.as_deref(), &summary, || lines(&cluster, &problems, Timestamp::now()))?;
-    Ok(output::exit_code(ready))
+    Ok(output::exit_code(healthy))
 }
 
 #[cfg(test)]
@@ -118,6 +153,37 @@ mod tests {
             ["StoreIntact", "True", "Intact"],
         ];
         assert_eq!(reasons(&conditions), ["StorageClassMissing"]);
+    }
+
+    fn ready_tenant(replicas: u32, [kind, status, reason]: [&str; 3]) -> Value {
+        let ready = json!({"type": "Ready", "status": "True", "reason": "Ready"});
+        let conditions = json!([ready, {"type": kind, "status": status, "reason": reason}]);
+        json!({"spec": {"controlPlane": {"replicas": replicas}}, "status": {"conditions": conditions}})
+    }
+
+    #[test]
+    fn a_ready_tenant_fails_while_its_data_or_its_redundancy_is_at_risk() {
+        for kind in ["StoreIntact", "HighlyAvailable", "BackedUp", "DataSafe", "VolumesBound", "SpecApplied"] {
+            let at_risk = ready_tenant(3, [kind, "False", "FromTheFuture"]);
+            assert!(!is_healthy(&at_risk) && problems(&at_risk).len() == 1, "{kind}");
+            assert!(is_healthy(&ready_tenant(3, [kind, "True", "Ready"])), "{kind}");
+        }
+    }
+
+    #[test]
+    fn what_a_tenant_never_asked_for_or_does_on_purpose_is_no_failure() {
+        assert!(is_healthy(&ready_tenant(1, ["HighlyAvailable", "False", "Degraded"])));
+        assert!(is_healthy(&ready_tenant(3, ["AuthorityRotated", "False", "Retiring"])));
+        let mut asleep = ready_tenant(3, ["HighlyAvailable", "False", "Degraded"]);
+        asleep["status"]["conditions"][0]["reason"] = "Asleep".into();
+        assert!(is_healthy(&asleep));
+    }
+
+    #[test]
+    fn the_versions_on_offer_and_the_quota_are_printed() {
+        let status = json!({"availableVersions": ["1.33.13", "1.34.13"], "quota": {"requests.cpu": "40"}});
+        let printed = lines(&json!({"status": status}), &[], Timestamp::UNIX_EPOCH).join("\n");
+        assert!(printed.contains("1.33.13, 1.34.13") && printed.contains("requests.cpu=40"), "{printed}");
     }
 
     #[test]

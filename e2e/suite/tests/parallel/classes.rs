@@ -3,6 +3,8 @@
 use sublet_core::json::merge;
 use sublet_e2e::prelude::*;
 
+use crate::support::try_sublet;
+
 const POOL: &str = "e2e.sublet.test/pool";
 
 /// A host namespace in which the users `admin`, `edit` and `view` have the roles of those names.
@@ -95,24 +97,31 @@ async fn a_control_plane_gets_the_place_of_its_class_and_nothing_more() -> Resul
     assert_eq!(plane.each("spec.containers[].resources.limits.memory"), ["1Gi"; 3]);
 
     let excesses = [
-        ("version", json!("1.34.0"), "1.34.0"),
+        ("version", json!("1.34.0"), "the versions on offer are 1.33."),
         ("controlPlane.tolerations", json!([{"operator": "Exists"}]), "allowedTaints"),
         ("controlPlane.priorityClassName", json!("system-node-critical"), "allowedPriorityClasses"),
         ("controlPlane.resources", json!({"etcd": {"limits": {"memory": "2Gi"}}}), "memory 1Gi"),
     ];
-    let mut edit = json!({});
     for (field, value, cause) in excesses {
+        let mut edit = json!({});
         edit.set(field, value);
-        edit_as_admin(&home, "dev", &edit).await?;
-        until_not_allowed(&home, "dev", cause).await?;
-        edit.set(field, Value::Null);
+        let refused = edit_as_admin(&home, "dev", &edit).await.unwrap_err().to_string();
+        assert!(refused.contains("does not allow") && refused.contains(cause), "{refused}");
     }
+
+    // The class drops the tenant's version, which stalls it and leaves it editable.
+    let tighter = json!({"spec": {"allowedVersions": ["1.34"]}});
+    host.api.merge(&CLASS.at("", spec.text("className")), &tighter).await?;
+    until_not_allowed(&home, "dev", "the versions on offer are 1.34.").await?;
+    edit_as_admin(&home, "dev", &json!({"ttlSeconds": 3600})).await?;
+    let (_, printed, _) = try_sublet(&host, &home.name, "status dev").await?;
+    assert!(printed.contains("On offer:") && printed.contains("services.nodeports=200"), "{printed}");
     assert_eq!(home.get(STATEFUL_SET, "dev").await?["spec"], set["spec"]);
     Ok(())
 }
 
 #[tokio::test]
-async fn a_tenant_that_asks_for_what_its_class_withholds_is_stalled() -> Result<()> {
+async fn what_the_class_withholds_is_refused_at_apply_and_in_a_dry_run() -> Result<()> {
     let host = Cluster::host().await?;
     let class = json!({"controlPlane": {"maxStorage": "1Gi"}, "ttl": {"maxSeconds": 3600}});
     let (home, spec) = (team(&host).await?, idle_spec(&host, class).await?);
@@ -130,9 +139,14 @@ async fn a_tenant_that_asks_for_what_its_class_withholds_is_stalled() -> Result<
     for (name, changes, cause) in requests {
         let mut asking = spec.clone();
         merge(&mut asking, &changes);
-        create_as(&home, "admin", name, &asking).await?;
-        until_not_allowed(&home, name, cause).await?;
+        let refused = create_as(&home, "admin", name, &asking).await.unwrap_err().to_string();
+        assert!(refused.contains("does not allow") && refused.contains(cause), "{refused}");
     }
-    assert!(home.list(STATEFUL_SET, "").await?.is_empty());
+    let old = host.class(json!({"allowedVersions": ["1.33"]})).await?;
+    for (version, wanted) in [("1.33", 0), ("1.34", 1)] {
+        let line = format!("create dev --class {old} --version {version} --dry-run=server");
+        let (code, _, errors) = try_sublet(&host, &home.name, &line).await?;
+        assert_eq!(code, Some(wanted), "{version}: {errors}");
+    }
     Ok(())
 }

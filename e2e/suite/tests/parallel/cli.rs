@@ -125,7 +125,7 @@ async fn a_tenant_that_cannot_start_is_explained() -> Result<()> {
     let (code, _, errors) = attempt(&space, "create lost --class absent --timeout 2m").await?;
     ensure!(code == Some(1) && errors.contains("ClassMissing"), "create exits with {code:?}: {errors}");
     let (code, output, _) = attempt(&space, "status lost").await?;
-    ensure!(code == Some(1) && output.contains("kubectl get virtualclusterclasses"), "status prints {output}");
+    ensure!(code == Some(1) && output.contains("this namespace may use: default"), "status prints {output}");
     Ok(())
 }
 

@@ -66,7 +66,17 @@ async fn an_idle_tenant_sleeps_and_kubectl_wakes_it_with_nothing_lost() -> Resul
     let printed = sublet(host, namespace, &format!("wake {name} --timeout 3m")).await?;
     ensure!(printed.contains("is awake"), "wake prints {printed}");
     tenant.until_condition(ASLEEP, "Awake").await?;
-    tenant.until_condition("Ready", "Ready").await.map(drop)
+    tenant.until_condition("Ready", "Ready").await?;
+    connecting_wakes_it(&tenant).await
+}
+
+/// With `--user`, which takes the same steps as `sublet kubeconfig --user` first.
+async fn connecting_wakes_it(tenant: &Tenant) -> Result<()> {
+    let Key { namespace, name } = &tenant.address.key;
+    sublet(&tenant.host, namespace, &format!("sleep {name} --timeout 3m")).await?;
+    let printed = sublet(&tenant.host, namespace, &format!("connect {name} --user ada -- kubectl auth whoami")).await?;
+    ensure!(printed.contains("ada"), "kubectl prints {printed}");
+    tenant.until_condition(ASLEEP, "Awake").await.map(drop)
 }
 
 fn guards_a_pod(budget: &Value) -> bool {
@@ -226,7 +236,10 @@ async fn a_sleeping_tenant_expires_within_the_limit_of_its_class() -> Result<()>
     ensure!(printed.contains("is asleep"), "sleep prints {printed}");
     assert!(space.list(POD, "").await?.is_empty());
 
-    space.merge(VIRTUAL_CLUSTER, "preview", json!({"spec": {"ttlSeconds": 3601}})).await?;
+    let refusal = space.merge(VIRTUAL_CLUSTER, "preview", json!({"spec": {"ttlSeconds": 3601}})).await.err();
+    ensure!(refusal.as_ref().is_some_and(|error| error.to_string().contains("ttl.maxSeconds")), "{refusal:?}");
+    space.merge(VIRTUAL_CLUSTER, "preview", json!({"spec": {"ttlSeconds": 3600}})).await?;
+    host.api.merge(&CLASS.at("", &class), &json!({"spec": {"ttl": {"maxSeconds": 1800}}})).await?;
     host.until_reason(&address, "Stalled", "NotAllowed").await?;
     space.merge(VIRTUAL_CLUSTER, "preview", json!({"spec": {"ttlSeconds": 1, "paused": true}})).await?;
     host.until_gone(&address).await?;

@@ -15,13 +15,16 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     let condition = |(subject, type_)| {
         let rotation = Rotation::read(&cas, subject)?;
         let (generation, end) = (rotation.generation, rotation.end(config.key_overlap()));
-        let when = end.map_or_else(|| "some time after every pod has been replaced".to_owned(), timestamp);
+        let when = end.map_or_else(
+            || "some time after every pod has been replaced".to_owned(),
+            |end| format!("at {}", timestamp(end)),
+        );
         let cause = match rotation.stage {
             Stage::Trusting => {
-                Reason::Trusting.because(format!("generation {generation} is trusted, and comes into use: {when}"))
+                Reason::Trusting.because(format!("generation {generation} is trusted, and will come into use {when}"))
             }
             Stage::Retiring => Reason::Retiring
-                .because(format!("generation {generation} is in use, and the one before is revoked: {when}")),
+                .because(format!("generation {generation} is in use, and the one before will be revoked {when}")),
             Stage::Rotated => Reason::Rotated.because(format!("generation {generation} alone is trusted")),
         };
         Some(Condition::new(type_, rotation.stage == Stage::Rotated, cause))

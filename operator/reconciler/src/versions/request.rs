@@ -110,7 +110,38 @@ fn invalid(message: String) -> Problem {
     Reason::InvalidSpec.because(message)
 }
 
+/// The releases that a class names, oldest first: the catalogue's, or those that it allows in their place.
+fn offered(class: &VirtualClusterClassSpec, catalogue: &Catalogue) -> Vec<String> {
+    let known = catalogue.0.values().map(|entry| entry.kubernetes.as_str());
+    let Some(allowed) = &class.allowed_versions else { return known.map(str::to_owned).collect() };
+    let named = allowed.iter().map(|entry| entry.trim_start_matches('v'));
+    let mut releases: Vec<_> = known.chain(named.filter(|entry| catalogue::patch(entry).is_some())).collect();
+    releases.retain(|release| allowed.iter().any(|entry| covers(entry, release)));
+    releases.sort_by_key(|release| (minor(release), catalogue::patch(release)));
+    releases.dedup();
+    releases.into_iter().map(str::to_owned).collect()
+}
+
 impl Request<'_> {
+    /// The releases that a new tenant of this class can have on this host, oldest first.
+    pub fn available(class: &VirtualClusterClassSpec, host_minor: u32) -> Vec<String> {
+        let mut releases =
+            Catalogue::with(&class.versions).map(|catalogue| offered(class, &catalogue)).unwrap_or_default();
+        let newest = if class.allow_newer_than_host { u32::MAX } else { host_minor };
+        releases.retain(|release| (OLDEST_MINOR..=newest).contains(&minor(release)));
+        releases
+    }
+
+    /// The same, for a message. Whoever gets it may not read the class.
+    pub fn offer(class: &VirtualClusterClassSpec, host_minor: u32) -> String {
+        let releases = Self::available(class, host_minor);
+        if releases.is_empty() {
+            "no version is on offer".to_owned()
+        } else {
+            format!("the versions on offer are {}", releases.join(", "))
+        }
+    }
+
     pub fn resolve(&self) -> Result<Versions, Problem> {
         let invalid_class = |why: String| invalid(format!("the class {}: {why}", self.class_name));
         let catalogue = Catalogue::with(&self.class.versions).map_err(invalid_class)?;
@@ -167,9 +198,10 @@ impl Request<'_> {
         };
         let (to, host) = (minor(&wanted), self.host_minor);
         match running.map(|running| (running, minor(running))) {
-            _ if to < OLDEST_MINOR => {
-                Err(invalid(format!("spec.version: {wanted} is older than 1.{OLDEST_MINOR}, the oldest that works")))
-            }
+            _ if to < OLDEST_MINOR => Err(invalid(format!(
+                "spec.version: {wanted} is older than 1.{OLDEST_MINOR}, the oldest that works; {}",
+                Self::offer(self.class, host)
+            ))),
             Some((running, from)) if to < from => Err(invalid(format!(
                 "spec.version: {wanted} would be a downgrade from {running}, which Kubernetes does not support"
             ))),
@@ -181,33 +213,20 @@ impl Request<'_> {
             Some((_, from)) if to == from => Ok(wanted),
             _ if to > host && !self.class.allow_newer_than_host => Err(Reason::NotAllowed.because(format!(
                 "the class {} does not allow the version {wanted}, since the host runs 1.{host} and would drop the \
-                     newer fields of pods: see its allowNewerThanHost",
-                self.class_name
+                     newer fields of pods, and its allowNewerThanHost is not set; {}",
+                self.class_name,
+                Self::offer(self.class, host)
             ))),
             _ => Ok(wanted),
         }
     }
 
-    /// The releases on offer, oldest first: the catalogue's, or those that the class allows in their place.
-    fn offered(&self, catalogue: &Catalogue) -> Vec<String> {
-        let known = catalogue.0.values().map(|entry| entry.kubernetes.as_str());
-        let Some(allowed) = &self.class.allowed_versions else { return known.map(str::to_owned).collect() };
-        let named = allowed.iter().map(|entry| entry.trim_start_matches('v'));
-        let mut releases: Vec<_> = known.chain(named.filter(|entry| catalogue::patch(entry).is_some())).collect();
-        releases.retain(|release| allowed.iter().any(|entry| covers(entry, release)));
-        releases.sort_by_key(|release| (minor(release), catalogue::patch(release)));
-        releases.into_iter().map(str::to_owned).collect()
-    }
-
     /// One that the class does not allow is resolved all the same, so that its refusal can name it.
     fn release(&self, catalogue: &Catalogue, line: &str) -> Result<String, Problem> {
-        let offered = self.offered(catalogue).into_iter().rfind(|release| covers(line, release));
-        offered.or_else(|| Some(catalogue.0.get(&minor(line))?.kubernetes.clone())).ok_or_else(|| {
-            let known: Vec<_> = catalogue.0.keys().map(|minor| format!("1.{minor}")).collect();
-            invalid(format!(
-                "spec.version: the version catalogue has no {line}, only {}; name a release, or add it to the class's versions",
-                known.join(", ")
-            ))
+        let newest = offered(self.class, catalogue).into_iter().rfind(|release| covers(line, release));
+        newest.or_else(|| Some(catalogue.0.get(&minor(line))?.kubernetes.clone())).ok_or_else(|| {
+            let offer = Self::offer(self.class, self.host_minor);
+            invalid(format!("spec.version: the version catalogue has no {line}; {offer}"))
         })
     }
 
@@ -216,7 +235,7 @@ impl Request<'_> {
             Some(release) if catalogue::patch(release).is_some() => Ok(release.to_owned()),
             Some(line) => self.release(catalogue, line),
             None => {
-                let offered = self.offered(catalogue);
+                let offered = offered(self.class, catalogue);
                 let fitting = offered.iter().rfind(|release| minor(release) <= self.host_minor).or(offered.first());
                 fitting.cloned().map_or_else(|| self.release(catalogue, &format!("1.{}", self.host_minor)), Ok)
             }

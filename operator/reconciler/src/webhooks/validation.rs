@@ -1,16 +1,23 @@
 //! The checks that no schema can make. A reconcile makes those of a spec too, in case the webhook was down.
 
+#[cfg(test)]
+mod tests;
+
+use futures::future::try_join;
+use k8s_openapi::api::core::v1::Namespace;
 use kube::core::DynamicObject;
 use kube::core::admission::AdmissionRequest;
-use serde_json::json;
-use sublet_core::resource::{CLASS, Key};
+use serde_json::{Value, json};
+use sublet_core::reason::Reason;
+use sublet_core::resource::{CLASS, NAMESPACE};
 use sublet_core::schedule::Schedule;
 use sublet_core::sleep::parse_schedules;
-use sublet_crds::{Selector, VirtualCluster, VirtualClusterClass};
+use sublet_crds::{Selector, VirtualCluster, VirtualClusterClass, VirtualClusterClassSpec, VirtualClusterSpec};
 use sublet_runtime::admission::Verdict;
+use sublet_runtime::api::Api;
 
 use crate::kinds::{Kind, parse_leniently};
-use crate::resolve::parse_selector;
+use crate::resolve::{allowed, parse_selector};
 use crate::store::Store;
 use crate::versions::{Request, Running, minor};
 
@@ -24,13 +31,19 @@ pub fn judge_hostnames(store: &Store, request: &AdmissionRequest<DynamicObject>)
 }
 
 /// Only what has changed is checked: what is stored already must not keep a finalizer from being removed.
-pub fn judge_spec(store: &Store, request: &AdmissionRequest<DynamicObject>) -> Verdict {
+pub async fn judge_spec(store: &Store, api: &Api, request: AdmissionRequest<DynamicObject>) -> Verdict {
     let checked = if request.kind.kind == CLASS.kind {
-        typed(request).and_then(|(class, old)| check_class(&class, old.as_ref()))
+        typed(&request).and_then(|(class, old)| check_class(&class, old.as_ref()))
     } else {
-        typed(request).and_then(|(cluster, old)| check_cluster(store, &cluster, &old.unwrap_or_default()))
+        Box::pin(judge_cluster(store, api, &request)).await
     };
     checked.map_or_else(|why| Verdict::deny(422, &why), |()| Verdict::Allow)
+}
+
+async fn judge_cluster(store: &Store, api: &Api, request: &AdmissionRequest<DynamicObject>) -> Result<(), String> {
+    let (cluster, old) = typed::<VirtualCluster>(request)?;
+    check_cluster(&cluster, &old.clone().unwrap_or_default())?;
+    check_bounds(store, api, &cluster, old.as_ref().map(|old| &old.spec)).await
 }
 
 /// The object and the one that it replaces.
@@ -56,7 +69,7 @@ fn check_class(class: &VirtualClusterClass, old: Option<&VirtualClusterClass>) -
     )
 }
 
-fn check_cluster(store: &Store, cluster: &VirtualCluster, old: &VirtualCluster) -> Result<(), String> {
+fn check_cluster(cluster: &VirtualCluster, old: &VirtualCluster) -> Result<(), String> {
     let (spec, old) = (&cluster.spec, &old.spec);
     if spec.sleep != old.sleep {
         parse_schedules(&spec.sleep)?;
@@ -68,7 +81,6 @@ fn check_cluster(store: &Store, cluster: &VirtualCluster, old: &VirtualCluster) 
         Schedule::parse(cron, zone.as_deref().unwrap_or_default())
             .map_err(|why| format!("spec.backups.schedule: {why}"))?;
     }
-    version_refusal(store, cluster).filter(|_| spec.version != old.version).map_or(Ok(()), Err)?;
     check_selector("spec.nodes.selector", spec.nodes.selector.as_ref(), old.nodes.selector.as_ref())?;
     check_selector(
         "spec.controlPlane.nodeSelector",
@@ -77,16 +89,80 @@ fn check_cluster(store: &Store, cluster: &VirtualCluster, old: &VirtualCluster) 
     )
 }
 
-/// Only a version that no tenant of this class can have. Other obstacles are reported in the status.
-fn version_refusal(store: &Store, cluster: &VirtualCluster) -> Option<String> {
+/// One `kubectl apply` may change a class or a namespace's labels and then rely on it, so a refusal is confirmed with
+/// live reads.
+async fn check_bounds(
+    store: &Store,
+    api: &Api,
+    cluster: &VirtualCluster,
+    old: Option<&VirtualClusterSpec>,
+) -> Result<(), String> {
+    if old == Some(&cluster.spec) {
+        return Ok(());
+    }
+    let (class, home) = (CLASS.at("", cluster.spec.class_name()), NAMESPACE.at("", &cluster.key().namespace));
+    let judge = |found: (Option<Value>, Option<Value>)| Some(within_class(store, cluster, old, &found.0?, &found.1?));
+    let cached = judge((store.json(&class), store.json(&home)));
+    if cached == Some(Ok(())) {
+        return Ok(());
+    }
+    // A GitOps tool may apply the class later. Until then the tenant is Stalled.
+    try_join(api.get(&class), api.get(&home)).await.map_or(cached, judge).unwrap_or(Ok(()))
+}
+
+/// Refuses only what this write adds, so that a tenant whose class was tightened can still be edited.
+fn within_class(
+    store: &Store,
+    cluster: &VirtualCluster,
+    old: Option<&VirtualClusterSpec>,
+    class: &Value,
+    home: &Value,
+) -> Result<(), String> {
+    // A class that cannot be read is its author's mistake, which the tenant's status reports.
+    let (Some(class), None) = parse_leniently::<VirtualClusterClass>(class) else { return Ok(()) };
+    let (class, spec, home) = (&class.spec, &cluster.spec, Namespace::parse(home).unwrap_or_default());
+    let old = old.filter(|old| old.class_name() == spec.class_name());
+    let not_allowed = |what: &str| Err(format!("the class {} does not allow {what}", spec.class_name()));
+    if !allowed::admits(class, &home) {
+        // Further refusals would tell an outsider what the class offers.
+        return if old.is_some() {
+            Ok(())
+        } else {
+            let others = allowed::usable_classes(store.list::<VirtualClusterClass>(""), &home);
+            not_allowed(&format!("VirtualClusters in {}, by its namespaceSelector; {others}", home.name()))
+        };
+    }
+    let all = |asked: &VirtualClusterSpec| [allowed::excesses(class, asked), allowed::unshared(class, asked)].concat();
+    let (mut added, earlier) = (all(spec), old.map(all).unwrap_or_default());
+    added.retain(|what| !earlier.contains(what));
+    if old.is_none_or(|old| old.version != spec.version) {
+        added.extend(forbidden_version(store, cluster, class, old.is_some())?);
+    }
+    if added.is_empty() { Ok(()) } else { not_allowed(&added.join("; nor ")) }
+}
+
+/// An error is a version that no tenant of this class can have. Other obstacles are reported in the status.
+fn forbidden_version(
+    store: &Store,
+    cluster: &VirtualCluster,
+    class: &VirtualClusterClassSpec,
+    was_in_class: bool,
+) -> Result<Option<String>, String> {
     let (version, class_name, names) =
-        (cluster.spec.version.as_deref()?, cluster.spec.class_name(), store.names(&cluster.key()));
-    let class = store.get::<VirtualClusterClass>(&Key::new("", class_name))?.spec;
+        (cluster.spec.version.as_deref(), cluster.spec.class_name(), store.names(&cluster.key()));
     let running =
         Running::or_retained(store.get(&names.key).as_ref(), cluster, store.get(&names.cluster_scoped()).as_ref());
     // One that runs a newer minor version than the host already may still take its patches.
-    let running = running.filter(|running| minor(&running.kubernetes) == minor(version));
-    let (version, running, host_minor) = (Some(version), running.as_ref(), store.host_minor());
-    let request = Request { version, class: &class, class_name, running, host_minor, keeps_data: false };
-    request.resolve().err().map(|problem| problem.message)
+    let running = running.filter(|running| version.is_none_or(|version| minor(&running.kubernetes) == minor(version)));
+    let (running, host_minor) = (running.as_ref(), store.host_minor());
+    let request = Request { version, class, class_name, running, host_minor, keeps_data: false };
+    match request.resolve() {
+        Err(problem) if version.is_some() || problem.reason == Reason::NotAllowed => Err(problem.message),
+        Err(_) => Ok(None),
+        Ok(versions) => {
+            // Setting `spec.version` back undoes an upgrade, even if the class has dropped that version since.
+            let stays = was_in_class && versions.running.as_ref() == Some(&versions.kubernetes);
+            Ok(allowed::forbidden_version(class, host_minor, &versions.kubernetes).filter(|_| !stays))
+        }
+    }
 }

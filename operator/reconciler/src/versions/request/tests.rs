@@ -57,7 +57,16 @@ fn a_version_moves_only_on_request_and_by_one_minor() {
     assert!(from("1.32.3", Some("1.34")).unwrap_err().contains("to 1.33 first"));
     assert!(from("1.33.4", Some("1.32.3")).unwrap_err().contains("downgrade"));
     assert!(resolve(Some("1.20.0"), &class, &Value::Null).unwrap_err().contains("older"));
-    assert!(resolve(Some("1.99"), &class, &Value::Null).unwrap_err().contains("only 1.32, 1.33"));
+    assert!(resolve(Some("1.99"), &class, &Value::Null).unwrap_err().contains("has no 1.99"));
+}
+
+#[test]
+fn a_refused_version_comes_with_those_that_would_work() {
+    let class = json!({"allowedVersions": ["1.31.9", "1.33", "1.33.13", "v1.34.3", "1.37"]});
+    for version in ["1.20.0", "1.37", "1.99"] {
+        let refusal = resolve(Some(version), &class, &Value::Null).unwrap_err();
+        assert!(refusal.ends_with("the versions on offer are 1.33.13, 1.34.3"), "{refusal}");
+    }
 }
 
 #[test]

@@ -16,8 +16,6 @@ spec:
         requests: {cpu: 250m, memory: 512Mi}
         limits: {memory: 2Gi}
     nodeSelector: topology.kubernetes.io/zone in (a,b)
-    tolerations:
-      - {key: dedicated, value: control-planes, effect: NoSchedule}
     featureGates:
       ImageVolume: true
   nodes:

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,6 +16,12 @@ pub struct VirtualClusterStatus {
     /// The Kubernetes version in use. It changes only when `spec.version` does.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
+    /// The Kubernetes releases that the class offers on this host, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub available_versions: Vec<String>,
+    /// `spec.hard` of the ResourceQuota that bounds the tenant's objects on the host.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub quota: BTreeMap<String, String>,
     /// The etcd and CoreDNS in use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub components: Option<crate::Components>,

@@ -89,7 +89,9 @@ impl Bounds {
     pub fn check_service(&self, service: &Value, before: &Value) -> Result<(), String> {
         match service.text("spec.type") {
             kind @ ("NodePort" | "LoadBalancer") if kind != before.text("spec.type") => {
-                self.service_types.check("Service type", kind)
+                let always = ["ClusterIP", "ExternalName"].map(str::to_owned);
+                let listed = self.service_types.0.as_deref();
+                Offer(listed.map(|listed| [always.as_slice(), listed].concat())).check("Service type", kind)
             }
             _ => Ok(()),
         }
@@ -165,7 +167,8 @@ mod tests {
     fn a_service_gets_only_an_offered_type_and_keeps_the_one_it_has() {
         let bounds = Bounds { service_types: Offer(Some(vec!["NodePort".into()])), ..Bounds::default() };
         let of = |kind: &str| json!({"spec": {"type": kind}});
-        assert!(bounds.check_service(&of("LoadBalancer"), &of("NodePort")).unwrap_err().ends_with("offers NodePort"));
+        let why = bounds.check_service(&of("LoadBalancer"), &of("NodePort")).unwrap_err();
+        assert!(why.ends_with("offers ClusterIP, ExternalName, NodePort"), "{why}");
         for (kind, before) in [("ClusterIP", ""), ("NodePort", ""), ("LoadBalancer", "LoadBalancer")] {
             assert_eq!(bounds.check_service(&of(kind), &of(before)), Ok(()));
         }

@@ -77,13 +77,13 @@ reasons! {
         Starting: "A part is starting or being replaced. On `Ready`, the condition of its part, `PluginsReady` \
              and `SharingReady`."
             => "Wait. If it lasts for minutes, read the Events in `kubectl -n <namespace> describe pod <name>-0`, \
-                and run `sublet doctor`.",
+                and ask the host's admin to run `sublet doctor`.",
         Paused: "`spec.paused` is set. Pods keep running, and nothing is reconciled or synced. On `Ready`, \
              `SyncerReady`."
             => "Resume with `kubectl -n <namespace> patch virtualcluster <name> --type=merge -p \
                 '{\"spec\":{\"paused\":false}}'`.",
         ClassMissing: "The class that the VirtualCluster names does not exist. On `Ready`, `Stalled`."
-            => "Set `spec.className` to one of `kubectl get virtualclusterclasses`, or ask the host's admin to \
+            => "Set `spec.className` to a class that the message lists, or ask the host's admin to \
                 create the class.",
         NotAllowed: "The VirtualCluster asks for more than its class grants. A running tenant keeps running. On \
              `Ready`, `Stalled`, `SharingReady`."
@@ -91,7 +91,7 @@ reasons! {
                 to change the class.",
         InvalidSpec: "A field of the VirtualCluster or its class cannot be used. On `Ready`, `Stalled`."
             => "Correct the field that the message names. If it is the class's, ask the host's admin. A control \
-                plane's `priorityClassName` must be one of `kubectl get priorityclasses`, and no request in its \
+                plane's `priorityClassName` must be a PriorityClass of the host, and no request in its \
                 `resources` may be above its limit.",
         RolledBack: "A change of the spec, the class or Sublet gave the control plane a pod that did not start, so it \
              [runs as it did before](../tenants/day-two.md#a-change-that-fails). On `Ready`, `Stalled`."
@@ -101,24 +101,24 @@ reasons! {
              `Stalled`, `Exposed`."
             => "Remove the object that the message names, or create the VirtualCluster under another name.",
         HostTooOld: "The host has no ServiceCIDR `kubernetes`. On `Ready`, `Stalled`."
-            => "Have the host upgraded to Kubernetes 1.33 or later. `sublet doctor` shows its version.",
+            => "Ask the host's admin to upgrade the host to Kubernetes 1.33 or later.",
         InvalidKeys: "The Secret with the tenant's CAs is damaged. On `Ready`, `Stalled`."
             => "Ask the host's admin to restore the Secret `<id>-authority` in the operator's namespace. If they \
                 delete it instead, the operator rebuilds it from `<name>-pki`, which must be intact.",
         HostRefused: "The host refused one of the operator's objects. On `Ready`, `Exposed`, `ArgoCDRegistered`, \
              `BackedUp`, `PluginsReady`, `SharingReady`."
-            => "The message has the host's answer. Raise the quota, change the admission policy or add what the \
-                host lacks; the operator tries again by itself.",
+            => "The message has the host's answer. Ask the host's admin to raise the quota, change the admission \
+                policy or add what the host lacks; the operator tries again by itself.",
         HostUnavailable: "The host's API server did not answer, or asked the operator to wait. On the same \
              conditions as `HostRefused`."
             => "Wait: the operator retries. If it lasts, ask the host's admin to check the API server.",
         NamespaceTerminating: "Someone has deleted the tenant's workload namespace. On `Ready`."
             => "Wait: the operator creates the namespace again, and the syncer the copies. A bound PVC becomes `Lost`. \
-                If it lasts, `kubectl describe namespace <id>` shows which objects and finalizers remain.",
+                If it lasts, the host's admin can see what remains with `kubectl describe namespace <id>`.",
         StorageClassMissing: "etcd's PVC names no StorageClass that the host has. On `Ready`, \
              `ControlPlaneReady`."
-            => "Set `spec.controlPlane.storage.storageClassName` to one of `kubectl get storageclasses`, or create \
-                the tenant again with `--ephemeral` if its objects need not outlive a restart.",
+            => "Set `spec.controlPlane.storage.storageClassName` to a StorageClass that the host's admin names, or \
+                create the tenant again with `--ephemeral` if its objects need not outlive a restart.",
         VolumePending: "etcd's PVC is not bound, or another PVC prevents a retained PV from binding. On \
              `Ready`, `ControlPlaneReady`, `Retained`."
             => "Read the Events in `kubectl -n <namespace> describe pvc data-<name>-0`, and check that the \
@@ -132,11 +132,12 @@ reasons! {
                 more room.",
         PodRefused: "The host's quota or admission refused a pod. On `Ready`, the condition of its part, and \
              `PluginsReady`."
-            => "Raise the quota or change the policy that the message names. If a quota demands limits of the \
-                control plane, set them in `spec.controlPlane.resources`.",
+            => "Ask the host's admin to raise the quota or change the policy that the message names. If a quota \
+                demands limits of the control plane, set them in `spec.controlPlane.resources`.",
         Crashing: "A container exits or cannot start. On `Ready`, the condition of its part, and `PluginsReady`."
             => "Read its log, which `sublet support-bundle <name> -n <namespace>` gathers for the control plane, \
-                the syncer and plugins. After OOMKilled, raise the memory limit in `spec.controlPlane.resources`, \
+                and when the host's admin runs it, for the syncer and plugins. \
+                After OOMKilled, raise the memory limit in `spec.controlPlane.resources`, \
                 or in the class's `sync.resources` or `plugins`. After a change of feature gates, undo it.",
         Unresponsive: "The syncer's pod runs but does not renew its Lease, or a plugin has stopped registering. \
              On `Ready`, `SyncerReady`, `PluginsReady`."
@@ -153,7 +154,7 @@ reasons! {
              [annotations](../tenants/annotations.md#after-an-upgrade-from-the-first-release) that may \
              restrict it. On `AnnotationsHonored`, and as an Event in the tenant."
             => "Check at once whether what the message names is open to more callers than its author meant. Then \
-                remove the annotation, or list it in the class's `sync.allowedAnnotations` or \
+                remove the annotation, or ask the host's admin to list it in the class's `sync.allowedAnnotations` or \
                 `sync.ignoredAnnotations`.",
     }
     "etcd and its members", "" {
@@ -303,10 +304,11 @@ reasons! {
     }
     "The VirtualCluster as a whole", "" {
         NotObserved: "`status.observedGeneration` is behind the spec. Only `sublet status` gives this reason."
-            => "This passes in seconds. If it does not, no operator is running: run `sublet doctor`.",
+            => "This passes in seconds. If it does not, no operator is running: ask the host's admin to run \
+                `sublet doctor`.",
         Terminating: "The VirtualCluster is being deleted. On `Ready`."
-            => "Wait. If it lasts, `kubectl describe namespace <id>` shows which objects and finalizers remain, and \
-                `sublet doctor` whether the operator runs.",
+            => "Wait. If it lasts, the host's admin can see what remains with `kubectl describe namespace <id>`, and \
+                with `sublet doctor` whether the operator runs.",
     }
     "Drain holds",
     "These are the reasons in `status.drainHolds` and of `sublet drain-check`. The class's `drain.maxHoldSeconds` \

@@ -243,6 +243,10 @@ fn related(
     let mut addresses = vec![resource::NAMESPACE.at("", namespace), resource::SERVICE_CIDR.at("", "kubernetes")];
     let all = |resource: resource::Resource| store.keys(resource).into_iter().map(move |key| resource.keyed(&key));
     addresses.extend(all(resource::PRIORITY_CLASS));
+    // The status then names those that the tenant could use.
+    if class.is_none() {
+        addresses.extend(all(resource::CLASS));
+    }
     let backups = store.list_json(resource::BACKUP, namespace);
     let backups = backups.iter().filter(|backup| backup.text("spec.clusterName") == names.key.name);
     addresses.extend(backups.map(|backup| resource::BACKUP.of(backup)));

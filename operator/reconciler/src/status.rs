@@ -1,5 +1,6 @@
 //! A VirtualCluster's status, as kstatus reads it.
 
+use k8s_openapi::api::core::v1::ResourceQuota;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube_runtime::events::EventType;
 use serde_json::json;
@@ -16,6 +17,7 @@ use crate::decision::Decision;
 use crate::health::{Health, reported_problem};
 use crate::kinds::Kind;
 use crate::observe::Observed;
+use crate::resolve::allowed;
 use crate::versions::Running;
 use crate::write::{Failure, Write};
 
@@ -105,10 +107,13 @@ fn build(observed: &Observed<'_>, conditions: &[Condition], decision: &Decision)
     let running = Running::of(observed.control_plane.set.as_ref(), cluster);
     let exists = running.is_some();
     let (version, components) = running.map(|running| (running.kubernetes, running.components)).unzip();
+    let quota = observed.get::<ResourceQuota>(&names.in_workloads("sublet")).and_then(|quota| quota.spec?.hard);
     let mut status = VirtualClusterStatus {
         observed_generation: cluster.metadata.generation.unwrap_or_default(),
         conditions: conditions.iter().map(|condition| condition.on(cluster, observed.now)).collect(),
         version,
+        available_versions: allowed::available_versions(observed),
+        quota: quota.into_iter().flatten().map(|(name, amount)| (name, amount.0)).collect(),
         components: components.flatten(),
         endpoint: exists.then(|| names.api_url()),
         external_endpoint: decision.external_endpoint.clone(),

@@ -114,16 +114,12 @@ async fn the_secrets_follow_the_address_and_argo_cds_goes_with_its_tenant() -> R
         }))
         .await?;
     let spec = json!({"className": class, "expose": {"type": "Ingress"}, "argocd": {"labels": {"other": "x"}}});
+    let refused = space.unschedulable_tenant("dev", json!({"spec": spec})).await.err().context("it was accepted")?;
+    let refused = refused.to_string();
+    assert!(refused.contains("expose.types") && refused.contains("argocd.allowedLabels"), "{refused}");
+    let spec = json!({"className": class, "expose": {"type": "NodePort"}, "argocd": {"labels": {"tier": "gold"}}});
     let address = space.unschedulable_tenant("dev", json!({"spec": spec})).await?;
     let edit = async |spec: Value| space.merge(VIRTUAL_CLUSTER, "dev", json!({"spec": spec})).await;
-    let stalled_on = async |words: &str| {
-        let says = |ready: &Value| ready["reason"] == "NotAllowed" && ready.text("message").contains(words);
-        host.until(&address, words, |cluster| cluster.condition("Ready").is_some_and(says)).await
-    };
-    stalled_on("expose.types").await?;
-    edit(json!({"expose": {"type": "NodePort"}})).await?;
-    stalled_on("argocd.allowedLabels").await?;
-    edit(json!({"argocd": {"labels": {"other": null, "tier": "gold"}}})).await?;
 
     let cluster = space.until(VIRTUAL_CLUSTER, "dev", |cluster| cluster.is_condition_true("Exposed")).await?;
     let port = space.get(SERVICE, "dev").await?["spec"]["ports"][0]["nodePort"].clone();

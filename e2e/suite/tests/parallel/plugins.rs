@@ -57,9 +57,8 @@ async fn a_plugin_syncs_cars_and_broken_ones_harm_nothing() -> Result<()> {
     let syncers = host.api.list(POD, OPERATOR_NAMESPACE, Filter::labels(&syncers)).await?;
     assert_eq!(json!({"pods": syncers}).each("pods[].status.containerStatuses[].restartCount"), [0]);
 
-    tenant.edit(json!({"plugins": [{"name": "cars"}, {"name": "undeclared"}]})).await?;
-    let stalled = tenant.until_condition("Stalled", "NotAllowed").await?;
-    assert!(stalled.text("message").contains("the plugin undeclared"), "{stalled}");
+    let refused = tenant.edit(json!({"plugins": [{"name": "cars"}, {"name": "undeclared"}]})).await.unwrap_err();
+    assert!(refused.to_string().contains("the plugin undeclared"), "{refused}");
     tenant.edit(json!({"plugins": [{"name": "cars"}]})).await?;
     tenant.until_condition("PluginsReady", "Ready").await?;
 

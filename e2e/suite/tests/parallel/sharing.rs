@@ -150,12 +150,11 @@ async fn entries_start_working_when_their_cause_goes(scene: &Scene) -> Result<()
     ensure!(missing.text("message").contains(&name), "{missing}");
 
     let own = tenant.create(&address, definition(*cars)).await?;
-    tenant.edit(json!({"sync": {"customResources": entries(&[boats, *cars, CERTIFICATE, ISSUER, ROUTE])}})).await?;
-    tenant.until_condition(CONDITION, "NotAllowed").await?;
+    let refused = tenant.edit(json!({"sync": {"customResources": entries(&[boats, *cars])}})).await.err();
+    ensure!(refused.as_ref().is_some_and(|error| error.to_string().contains(&crd_name(boats))), "{refused:?}");
     tenant.until_ready().await?;
 
     on_host(garage, &address, definition(*cars)).await?;
-    tenant.edit(json!({"sync": {"customResources": entries(&[*cars, CERTIFICATE, ISSUER, ROUTE])}})).await?;
     tenant.until_condition(CONDITION, "Conflict").await?;
     tenant.api.delete(&address, own.uid(), None).await?;
     let served = |found: &Value| found.label(names::MIRROR).is_some() && found.is_condition_true("Established");

@@ -28,14 +28,12 @@ async fn until_host_has(host: &Cluster, expected: [bool; 3]) -> Result<Value> {
 }
 
 #[tokio::test]
-async fn write_back_stalls_a_tenant_whose_class_does_not_grant_it() -> Result<()> {
+async fn write_back_is_refused_unless_the_class_grants_it() -> Result<()> {
     let host = Cluster::host().await?;
     let space = host.space("write-back").await?;
-    space.create(VIRTUAL_CLUSTER, "eager", json!({"spec": {"nodes": {"writeBack": true}}})).await?;
-    let cluster = space.until(VIRTUAL_CLUSTER, "eager", |cluster| cluster.is_condition_true("Stalled")).await?;
-    let stalled = cluster.condition("Stalled").unwrap();
-    assert_eq!(stalled["reason"], "NotAllowed");
-    assert!(stalled.text("message").to_lowercase().contains("writeback"), "{stalled}");
+    let eager = json!({"spec": {"nodes": {"writeBack": true}}});
+    let refused = space.create(VIRTUAL_CLUSTER, "eager", eager).await.unwrap_err();
+    assert!(refused.to_string().contains("allowWriteBack"), "{refused}");
     Ok(())
 }
 

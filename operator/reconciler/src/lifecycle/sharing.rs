@@ -128,7 +128,7 @@ impl<'a> Sharing<'a> {
     fn import(&mut self, Import { name, to }: &Import) {
         let (config, what) = (self.config, format!("the import {name}"));
         let Some(grant) = config.class.sync.imports.iter().find(|grant| grant.name == *name) else {
-            return self.problems.push(config.not_allowed(&format!("{what}: see its sync.imports")));
+            return self.problems.push(config.not_allowed(&format!("{what}, which is not in its sync.imports")));
         };
         let (resource, target) = (resource_of(grant.kind), Key::new(&to.namespace, &to.name));
         let source = resource.at(&grant.from.namespace, &grant.from.name);

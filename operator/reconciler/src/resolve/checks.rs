@@ -18,32 +18,14 @@ use crate::{oidc, scrapers};
 
 type Check = fn(&Config<'_>, &Observed<'_>) -> Result<(), Problem>;
 
-pub const ALL: &[Check] = &[spec, external_etcd, version_skew, cloud_identity, tenant_count, expose, grants];
+pub const ALL: &[Check] = &[spec, external_etcd, version_skew, cloud_identity, tenant_count, expose, monitoring];
 
 fn invalid(why: impl Into<String>) -> Result<(), Problem> {
     Err(Reason::InvalidSpec.because(why))
 }
 
-/// What the spec asks for and the class must grant.
-fn grants(config: &Config<'_>, _: &Observed<'_>) -> Result<(), Problem> {
-    let Config { spec, class, .. } = config;
-    let refuse = |what: &str| Err(config.not_allowed(what));
-    if spec.nodes.write_back && !(class.nodes.allow_write_back && class.nodes.selector.is_some()) {
-        return refuse("spec.nodes.writeBack, which needs its nodes.allowWriteBack and nodes.selector");
-    }
-    if let Some(plugin) = spec.plugins.iter().find(|asked| class.plugins.iter().all(|known| known.name != asked.name)) {
-        return refuse(&format!("the plugin {}: see its plugins", plugin.name));
-    }
-    if let Some(argocd) = &spec.argocd {
-        let Some(grant) = &class.argocd else { return refuse("spec.argocd: see its argocd") };
-        if let Some(key) = argocd.labels.keys().find(|key| !grant.allowed_labels.contains(key)) {
-            return refuse(&format!("the label {key} in spec.argocd.labels: see its argocd.allowedLabels"));
-        }
-    }
-    if let Some(most) = class.ttl.max_seconds.filter(|most| spec.ttl_seconds > Some(*most)) {
-        return refuse(&format!("a spec.ttlSeconds above its ttl.maxSeconds, {most}"));
-    }
-    let scrapers = class.monitoring.client_certificates.as_deref();
+fn monitoring(config: &Config<'_>, _: &Observed<'_>) -> Result<(), Problem> {
+    let scrapers = config.class.monitoring.client_certificates.as_deref();
     scrapers.map_or(Ok(()), scrapers::check).map_err(|why| config.invalid_class(&why))
 }
 
@@ -63,7 +45,7 @@ fn external_etcd(config: &Config<'_>, observed: &Observed<'_>) -> Result<(), Pro
     if !config.spec.control_plane.storage.external {
         return recorded.map_or(Ok(()), |_| refuse("the retained data of this name is in an external etcd"));
     }
-    let missing = || config.not_allowed("spec.controlPlane.storage.external: see its externalEtcd");
+    let missing = || config.not_allowed("spec.controlPlane.storage.external: it has no externalEtcd");
     let etcd = config.external_etcd().ok_or_else(missing)?;
     let is_retained = observed.workloads.as_ref().is_some_and(|namespace| namespace.annotation(VERSION).is_some());
     match recorded.map(|account| account.etcd.secret_name) {
@@ -120,7 +102,7 @@ fn tenant_count(config: &Config<'_>, observed: &Observed<'_>) -> Result<(), Prob
     }
     let namespace = &config.names.key.namespace;
     Err(config.not_allowed(&format!(
-        "more than {most} VirtualClusters in the namespace {namespace}: see its maxTenantsPerNamespace"
+        "more than {most} VirtualClusters in the namespace {namespace}, by its maxTenantsPerNamespace"
     )))
 }
 
@@ -128,9 +110,6 @@ fn expose(config: &Config<'_>, _: &Observed<'_>) -> Result<(), Problem> {
     let (Some(asked), grants) = (&config.spec.expose, &config.class.expose) else { return Ok(()) };
     let what = format!("spec.expose.type {}", json!(asked.kind));
     let lacking = match asked.kind {
-        kind if !grants.types.contains(&kind) => {
-            return Err(config.not_allowed(&format!("{what}: see its expose.types")));
-        }
         ExposeType::Ingress | ExposeType::TlsRoute | ExposeType::Route if grants.domain.is_none() => "expose.domain",
         ExposeType::TlsRoute if grants.gateway.is_none() => "expose.gateway",
         ExposeType::NodePort if asked.address.is_none() && grants.node_address.is_none() => {

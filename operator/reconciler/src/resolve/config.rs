@@ -77,8 +77,12 @@ impl<'a> Config<'a> {
         let (cluster, names, spec) = (&observed.cluster, &observed.names, &observed.cluster.spec);
         observed.invalid_spec.as_ref().map_or(Ok(()), |why| Err(invalid(why)))?;
         observed.invalid_class.as_ref().map_or(Ok(()), |why| Err(invalid_class(spec, why)))?;
-        let missing =
-            || Reason::ClassMissing.because(format!("the VirtualClusterClass {} does not exist", spec.class_name()));
+        let missing = || {
+            let home = observed.get::<Namespace>(&Key::new("", &names.key.namespace)).unwrap_or_default();
+            let others = super::allowed::usable_classes(observed.list::<sublet_crds::VirtualClusterClass>(), &home);
+            let name = spec.class_name();
+            Reason::ClassMissing.because(format!("the VirtualClusterClass {name} does not exist; {others}"))
+        };
         let class = &observed.class.as_ref().ok_or_else(missing)?.spec;
         let own = |field, written| parse_selector(field, written).map(Option::unwrap_or_default).map_err(invalid);
         let of_class = |field, written| parse_selector(field, written).map_err(|why| invalid_class(spec, why));
@@ -87,7 +91,7 @@ impl<'a> Config<'a> {
             observed.get::<Namespace>(&Key::new("", &names.key.namespace)).and_then(|home| home.metadata.labels);
         let admitted = of_class("spec.namespaceSelector", class.namespace_selector.as_ref())?;
         if !admitted.is_some_and(|selector| selector.matches(&json!(labels))) {
-            let what = format!("VirtualClusters in the namespace {}: see its namespaceSelector", names.key.namespace);
+            let what = format!("VirtualClusters in the namespace {}, by its namespaceSelector", names.key.namespace);
             return Err(not_allowed(spec, &what));
         }
         let node_pool = of_class("spec.nodes.selector", class.nodes.selector.as_ref())?.unwrap_or_default();

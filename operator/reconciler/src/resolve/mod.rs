@@ -1,5 +1,6 @@
 //! A VirtualCluster and its class, checked against each other and resolved into what is to run.
 
+pub mod allowed;
 mod bounds;
 mod checks;
 mod config;

@@ -41,7 +41,8 @@ pub fn resolve(config: &Config<'_>, observed: &Observed<'_>) -> (Vec<Shared>, Ve
     let (mut resources, mut problems) = (Vec::new(), Vec::new());
     for name in config.spec.sync.custom_resources.iter().map(|asked| &asked.name) {
         let grant = config.class.sync.custom_resources.iter().find(|grant| grant.name == *name);
-        let grant = grant.ok_or_else(|| config.not_allowed(&format!("{name}: see its sync.customResources")));
+        let grant =
+            grant.ok_or_else(|| config.not_allowed(&format!("{name}, which is not in its sync.customResources")));
         match grant.and_then(|grant| entry(grant, observed.get(&Key::new("", name)).as_ref())) {
             Ok(mut shared) => {
                 shared

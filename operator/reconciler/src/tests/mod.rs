@@ -13,6 +13,7 @@ mod external_etcd;
 mod failures;
 mod fake_etcd;
 mod host;
+mod messages;
 mod restores;
 mod rollback;
 mod sleep;

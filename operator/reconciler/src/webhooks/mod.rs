@@ -23,7 +23,7 @@ pub async fn route(webhooks: Arc<Webhooks>, request: Request) -> Response {
         "settle" => serve(request, |request| eviction::replace_version_precondition(&webhooks, request)).await,
         "hold" => serve(request, |request| control_plane::judge(&webhooks, request)).await,
         "claim" => serve(request, |request| ready(validation::judge_hostnames(store, &request))).await,
-        "validate" => serve(request, |request| ready(validation::judge_spec(store, &request))).await,
+        "validate" => serve(request, |request| validation::judge_spec(store, &webhooks.api, request)).await,
         _ => server::failure(404, "not found"),
     }
 }

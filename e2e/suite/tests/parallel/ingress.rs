@@ -71,6 +71,15 @@ async fn until_served_with(address: &str, certificate: String, key: String) -> R
     .await
 }
 
+async fn until_not_served(traefik: &str) -> Result<()> {
+    eventually("the site is no longer served", async || {
+        let reply = fetch(&format!("{traefik}:8000"), "/").await;
+        ensure!(reply.as_ref().is_err_and(|error| error.to_string().contains("404")), "it answers {reply:?}");
+        Ok(())
+    })
+    .await
+}
+
 fn new_certificate() -> Result<(Value, String, String)> {
     let issued = rcgen::generate_simple_self_signed([SITE.to_owned()])?;
     let (certificate, key) = (issued.cert.pem(), issued.signing_key.serialize_pem());
@@ -113,18 +122,22 @@ async fn the_hosts_controller_serves_an_ingress_with_the_tenants_certificate() -
         .kubectl(&["patch", "ingress", "site", "--type=merge", "--patch", &patch, &syncer, "--as-group=system:masters"])
         .await?;
     assert!(space.until_event("site", "Unsupported").await?.text("message").contains(LOGIN));
-    eventually("the site is no longer served", async || {
-        let reply = fetch(&format!("{traefik}:8000"), "/").await;
-        ensure!(reply.as_ref().is_err_and(|error| error.to_string().contains("404")), "it answers {reply:?}");
-        Ok(())
-    })
-    .await?;
+    until_not_served(&traefik).await?;
     space.merge(INGRESS, "site", json!({"metadata": {"annotations": {LOGIN: null}}})).await?;
     until_serves(&format!("{traefik}:8000"), "web").await?;
 
     space.delete(INGRESS, "site").await?;
     tenant.host.until_gone(&tenant.copy_address(INGRESS, &original)).await?;
-    tenant.host.until_gone(&tenant.copy_address(SECRET, &secret)).await
+    tenant.host.until_gone(&tenant.copy_address(SECRET, &secret)).await?;
+    until_not_served(&traefik).await?;
+
+    // An ExternalName is the usual way to a Service of another namespace.
+    let front = tenant.space("front").await?;
+    let hostname = format!("web.{}.svc.cluster.local", space.name);
+    let alias = json!({"type": "ExternalName", "externalName": hostname, "ports": [{"name": "http", "port": 80}]});
+    front.create(SERVICE, "web", json!({"spec": alias})).await?;
+    front.create(INGRESS, "site", ingress(&edge.name)).await?;
+    until_serves(&format!("{traefik}:8000"), "web").await.context("through an ExternalName Service")
 }
 
 #[tokio::test]

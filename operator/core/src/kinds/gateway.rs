@@ -1,9 +1,13 @@
 //! Gateway API routes that attach to the host's Gateways. The others are for a controller in the tenant.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::definition;
+use super::service::backend;
 use crate::json::Json;
+use crate::names::HostName;
 use crate::resource::{Key, Resource};
 use crate::settings::Settings;
 use crate::sync::copy::{self, Translation};
@@ -88,22 +92,31 @@ fn translate(cx: &mut Context<'_>, resource: Resource, route: &Value, mut copy: 
     if let Some(filter) = filters.find(|filter| !KNOWN_FILTERS.contains(filter)) {
         return Err(format!("the filter {filter} is not supported in a tenant: it would name an object of the host's"));
     }
-    let key =
-        |backend: &Value| Key::new(backend["namespace"].as_str().unwrap_or(route.namespace()), backend.text("name"));
-    let (backends, served) =
-        (BACKENDS.iter().flat_map(|path| route.each(path)).map(key).collect(), copy::held(cx, resource, route));
-    annotations::vet(cx, resource, route, &backends, served.as_ref(), &mut copy)?;
+    let mut backends = BTreeSet::new();
     for path in BACKENDS {
         route.each(path).into_iter().try_for_each(|backend| check_backend(cx, resource, route, backend))?;
-        copy.visit(path, &mut |backend| {
-            let namespace = backend.unset("namespace");
-            copy::rename(
-                namespace.as_ref().map_or(route.namespace(), |name| name.text("")),
-                backend.map_mut("").entry("name").or_insert(Value::Null),
-            );
-        });
+        copy.visit(path, &mut |reference| backends.extend(redirect(cx, resource, route, reference)));
     }
+    let served = copy::held(cx, resource, route);
+    annotations::vet(cx, resource, route, &backends, served.as_ref(), &mut copy)?;
     Ok(Some(copy))
+}
+
+/// Points a backend at a copy. Returns the Service that it names, and the one that serves it.
+fn redirect(cx: &mut Context<'_>, resource: Resource, route: &Value, reference: &mut Value) -> [Key; 2] {
+    let named = Key::new(reference["namespace"].as_str().unwrap_or(route.namespace()), reference.text("name"));
+    // Otherwise an ExternalName would be a way round the other namespace's ReferenceGrants.
+    let granted = backend::resolve(cx, &named).and_then(|target| {
+        let direct = serde_json::json!({"namespace": target.namespace, "name": target.name});
+        check_backend(cx, resource, route, &direct).map(|()| target)
+    });
+    let target = granted.unwrap_or_else(|why| {
+        cx.warn(resource, route, copy::NOT_HONORED, &backend::unserved(&named, &why));
+        named.clone()
+    });
+    reference.unset("namespace");
+    reference.set("name", HostName::of(&target).as_str());
+    [named, target]
 }
 
 /// All copies share a namespace, so the host cannot check the tenant's ReferenceGrants.
@@ -128,4 +141,49 @@ fn check_backend(cx: &Context<'_>, resource: Resource, route: &Value, backend: &
         return Ok(());
     }
     Err(format!("no ReferenceGrant in {namespace} allows the backend {name}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::resource::SERVICE;
+    use crate::testing::World;
+
+    fn world() -> World {
+        let mut world = World::new();
+        world.settings.gateways = serde_json::from_value(json!([{"namespace": "edge", "name": "public"}])).unwrap();
+        world
+    }
+
+    fn route() -> Value {
+        let rule = json!({"backendRefs": [{"name": "alias", "port": 80}]});
+        let spec = json!({"parentRefs": [{"namespace": "edge", "name": "public"}], "rules": [rule]});
+        ROUTES[0].at("shop", "site").object(json!({"spec": spec}))
+    }
+
+    /// The copy, and the text of the Events.
+    fn translated(world: &World, route: &Value) -> (Value, String) {
+        let mut cx = world.context();
+        let copy = translate(&mut cx, ROUTES[0], route, json!({})).unwrap().unwrap();
+        (copy, cx.plan.events.iter().map(|event| event.text("message")).collect())
+    }
+
+    #[test]
+    fn a_route_follows_an_external_name_only_where_a_reference_grant_allows() {
+        let mut world = world();
+        let alias = json!({"spec": {"type": "ExternalName", "externalName": "web.other.svc.cluster.local"}});
+        world.put(Side::Tenant, &SERVICE.at("shop", "alias"), alias);
+        let leads_to = |copy: &Value, key: &Key| {
+            copy.each("spec.rules[].backendRefs[]") == [&json!({"name": HostName::of(key), "port": 80})]
+        };
+        let (copy, told) = translated(&world, &route());
+        assert!(leads_to(&copy, &Key::new("shop", "alias")) && told.contains("ReferenceGrant"), "{copy} {told}");
+
+        let grant = json!({"from": [{"kind": "HTTPRoute", "namespace": "shop"}], "to": [{"kind": "Service"}]});
+        world.put(Side::Tenant, &GRANT.at("other", "shop"), json!({"spec": grant}));
+        let (copy, told) = translated(&world, &route());
+        assert!(leads_to(&copy, &Key::new("other", "web")) && told.is_empty(), "{copy} {told}");
+    }
 }

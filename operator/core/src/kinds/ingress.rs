@@ -1,7 +1,10 @@
 //! Ingresses of the host's IngressClasses. The others are for a controller in the tenant.
 
-use serde_json::Value;
+use std::collections::BTreeSet;
 
+use serde_json::{Value, json};
+
+use super::service::backend;
 use crate::json::Json;
 use crate::names::HostName;
 use crate::resource::{INGRESS, INGRESS_CLASS, Key, SECRET};
@@ -53,16 +56,15 @@ fn translate(cx: &mut Context<'_>, ingress: &Value, mut copy: Value) -> Translat
     fields::check(TABLE, ingress)?;
     crate::host_names::check(cx.settings.bounds.host_names.as_deref(), INGRESS, ingress)?;
     let namespace = ingress.namespace();
-    let services = BACKENDS.iter().flat_map(|path| ingress.each(path)).map(|backend| backend.text("service.name"));
-    let (backends, served) =
-        (services.map(|name| Key::new(namespace, name)).collect(), copy::held(cx, INGRESS, ingress));
-    annotations::vet(cx, INGRESS, ingress, &backends, served.as_ref(), &mut copy)?;
     copy.set("spec", ingress["spec"].clone());
     copy.set("spec.ingressClassName", class);
     copy.set_annotation(LEGACY_CLASS, Value::Null);
+    let mut backends = BTreeSet::new();
     for path in BACKENDS {
-        copy.visit(&format!("{path}.service.name"), &mut |name| copy::rename(namespace, name));
+        copy.visit(&format!("{path}.service"), &mut |service| backends.extend(redirect(cx, ingress, service)));
     }
+    let served = copy::held(cx, INGRESS, ingress);
+    annotations::vet(cx, INGRESS, ingress, &backends, served.as_ref(), &mut copy)?;
     copy.visit("spec.tls[].secretName", &mut |name| {
         cx.uses(SECRET.kind, Key::new(namespace, name.text("")));
         copy::rename(namespace, name);
@@ -79,13 +81,55 @@ fn translate(cx: &mut Context<'_>, ingress: &Value, mut copy: Value) -> Translat
     Ok(Some(copy))
 }
 
+/// Points a backend at a copy. Returns the Service that it names, and the one that serves it.
+fn redirect(cx: &mut Context<'_>, ingress: &Value, service: &mut Value) -> [Key; 2] {
+    let named = Key::new(ingress.namespace(), service.text("name"));
+    let target = backend::resolve(cx, &named).unwrap_or_else(|why| {
+        cx.warn(INGRESS, ingress, copy::NOT_HONORED, &backend::unserved(&named, &why));
+        named.clone()
+    });
+    // The two Services agree on a port's number, but need not on its name.
+    if target != named
+        && let Some(number) = backend::port_number(cx, &named, service.text("port.name"))
+    {
+        service.set("port", json!({"number": number}));
+    }
+    service.set("name", HostName::of(&target).as_str());
+    [named, target]
+}
+
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::networking::v1::{IngressBackend, IngressSpec};
 
+    use super::*;
+    use crate::resource::SERVICE;
+    use crate::testing::World;
+
+    #[test]
+    fn a_backend_that_is_an_external_name_reaches_its_service_or_gets_an_event() {
+        let mut world = World::new();
+        world.put(Side::Tenant, &INGRESS_CLASS.at("", "nginx"), mirror::marked(json!({}), &json!({})));
+        let service = json!({"name": "alias", "port": {"name": "http"}});
+        let spec = json!({"ingressClassName": "nginx", "defaultBackend": {"service": service}});
+        let ingress = INGRESS.at("shop", "site").object(json!({"spec": spec}));
+        for (hostname, target, port, events) in [
+            ("web.other.svc.cluster.local", Key::new("other", "web"), json!({"number": 80}), 0),
+            ("example.test", Key::new("shop", "alias"), json!({"name": "http"}), 1),
+        ] {
+            let alias =
+                json!({"type": "ExternalName", "externalName": hostname, "ports": [{"name": "http", "port": 80}]});
+            world.put(Side::Tenant, &SERVICE.at("shop", "alias"), json!({"spec": alias}));
+            let mut cx = world.context();
+            let copy = translate(&mut cx, &ingress, json!({})).unwrap().unwrap();
+            assert_eq!(copy.at("spec.defaultBackend.service"), &json!({"name": HostName::of(&target), "port": port}));
+            assert_eq!(cx.plan.events.len(), events);
+        }
+    }
+
     #[test]
     fn every_field_of_an_ingress_is_classified() {
-        super::fields::assert_classified::<IngressSpec>(super::TABLE, "spec");
-        super::fields::assert_classified::<IngressBackend>(super::TABLE, "spec.defaultBackend");
+        fields::assert_classified::<IngressSpec>(TABLE, "spec");
+        fields::assert_classified::<IngressBackend>(TABLE, "spec.defaultBackend");
     }
 }

@@ -1,5 +1,7 @@
 //! Services. A copy has the same ClusterIPs and node ports as its original, which the host has allocated.
 
+pub(super) mod backend;
+
 use serde_json::{Value, json};
 
 use super::{api_service, dns, exposure, readdress, reservation};

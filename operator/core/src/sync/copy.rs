@@ -14,6 +14,9 @@ use crate::resource::{Key, NAMESPACE, POD, PVC, Resource};
 /// What a kind makes of a tenant's object: the fields of its copy, no copy, or the reason why there can be none.
 pub type Translation = Result<Option<Value>, String>;
 
+/// The reason of an Event about a write that the tenant's API accepted, and that has no effect or another one.
+pub(crate) const NOT_HONORED: &str = "NotHonored";
+
 /// The key of the tenant's object that something on the host says it belongs to.
 pub fn original_key(object: &Value) -> Option<Key> {
     Some(Key::new(object.label(names::NAMESPACE)?, object.annotation(names::NAME)?))

@@ -64,6 +64,15 @@ fn unvouched<'a>(settings: &'a Settings, object: &'a Value) -> impl Iterator<Ite
     annotations.filter(move |(key, value)| !is_passed(settings, key, value) && !is_inert(key)).map(|(key, _)| key)
 }
 
+fn is_listed(list: &str, key: &str) -> bool {
+    list.split_whitespace().any(|pattern| matches_pattern(pattern, key))
+}
+
+/// The annotations that an ingress controller would read from the copy of this Service.
+pub(crate) fn read_from_backend(settings: &Settings, service: &Value) -> Vec<String> {
+    passed(settings, service).into_iter().map(|(key, _)| key).filter(|key| is_listed(READ_FROM_BACKENDS, key)).collect()
+}
+
 /// Refuses to serve `original` without an annotation that it or one of its `backends` has, unless `served`, its copy
 /// so far, has been served without it since before annotations were checked. That is recorded in `wanted`.
 pub fn vet(
@@ -77,7 +86,7 @@ pub fn vet(
     let mut lost: Vec<_> = unvouched(cx.settings, original).map(str::to_owned).collect();
     for backend in backends {
         let service = cx.get(Side::Tenant, &SERVICE.keyed(backend)).unwrap_or_default();
-        let is_read = |key: &&str| READ_FROM_BACKENDS.split_whitespace().any(|pattern| matches_pattern(pattern, key));
+        let is_read = |key: &&str| is_listed(READ_FROM_BACKENDS, key);
         lost.extend(
             unvouched(cx.settings, &service).filter(is_read).map(|key| format!("{key} of the Service {backend}")),
         );

@@ -71,6 +71,30 @@ async fn a_container_sees_the_same_variables_files_and_identity() -> Result<()> 
     Ok(())
 }
 
+async fn token_files(space: &Space) -> Result<Value> {
+    let projected = json!({"defaultMode": 0o400, "sources": [{"serviceAccountToken": {"path": "token"}}]});
+    let with = |context: Value| {
+        let spec = json!({"securityContext": context, "volumes": [{"name": "own", "projected": projected}]});
+        pod(WEB, json!({"spec": spec, "container": {"volumeMounts": [{"name": "own", "mountPath": "/mnt"}]}}))
+    };
+    let (user, group) = (with(json!({"runAsUser": 1000})), with(json!({"runAsUser": 1000, "fsGroup": 3000})));
+    tokio::try_join!(space.run("user", user), space.run("group", group))?;
+    let files = "/mnt/token /var/run/secrets/kubernetes.io/serviceaccount/token";
+    let read = format!("cat {files} > /dev/null && echo read");
+    // A known difference: the files are root's, and so without an fsGroup they have another mode.
+    Ok(json!({
+        "user": space.exec("user", &read).await?,
+        "group": space.exec("group", &format!("{read} && stat -Lc %a:%g {files}")).await?,
+    }))
+}
+
+#[tokio::test]
+async fn a_pod_that_is_not_root_reads_its_token_whatever_the_volumes_mode() -> Result<()> {
+    let seen = compare("modes", token_files).await?;
+    assert_eq!(seen, json!({"user": "read", "group": "read\n640:3000\n640:3000"}));
+    Ok(())
+}
+
 async fn clashing_variables(space: &Space) -> Result<Value> {
     space.create(SERVICE, "redis", web_service("redis")).await?;
     space.create(CONFIG_MAP, "settings", json!({"data": {"REDIS_PORT": "6379"}})).await?;

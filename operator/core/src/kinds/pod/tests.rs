@@ -236,6 +236,28 @@ fn a_pods_tokens_stay_while_it_stops_and_go_once_it_has_finished() {
     assert_eq!(scene.writes(), NOTHING);
 }
 
+#[test]
+fn a_token_is_readable_by_whom_a_kubelet_would_let_read_it() {
+    let as_user = |user: i64| json!({"securityContext": {"runAsUser": user}});
+    let container = |user: i64| json!([{"name": format!("as-{user}"), "securityContext": {"runAsUser": user}}]);
+    for (mut spec, default_mode, mode) in [
+        (json!({}), 0o400, None),
+        (as_user(1000), 0o400, Some(0o644)),
+        (as_user(1000), 0o644, None),
+        (as_user(0), 0o644, Some(0o600)),
+        (json!({"securityContext": {"runAsUser": 1000, "fsGroup": 3000}}), 0o644, Some(0o600)),
+        (json!({"containers": container(1000)}), 0o440, Some(0o644)),
+        (json!({"containers": container(1000), "initContainers": container(1001)}), 0o400, None),
+    ] {
+        let projected = json!({"defaultMode": default_mode, "sources": [{"serviceAccountToken": {"path": "token"}}]});
+        spec.set("volumes", json!([{"name": "api", "projected": projected}]));
+        let scene = Scene::new(&json!({"spec": spec}));
+        let items =
+            scene.world.objects[&scene.place(Side::Host)].each("spec.volumes[].projected.sources[].secret.items[]");
+        assert_eq!(items[0].int("mode"), mode, "{spec}");
+    }
+}
+
 fn altered(index: usize) -> impl Strategy<Value = Altered> {
     (labels(), labels(), any::<bool>()).prop_map(move |(mut host_labels, added, tainted)| {
         let name = format!("node{index}");

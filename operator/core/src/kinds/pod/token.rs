@@ -31,13 +31,39 @@ pub fn trim(secret: &mut Value) {
 
 pub fn redirect(pod: &Value, spec: &mut Value) {
     let mut index = 0;
-    spec.visit(SOURCES, &mut |source| {
-        if let Some(token) = source.unset("serviceAccountToken") {
-            let item = json!({"key": format!("token-{index}"), "path": token["path"], "user": token["user"]});
-            source.set("secret", json!({"name": secret_name(pod), "items": [item]}));
-            index += 1;
-        }
+    spec.visit("volumes[].projected", &mut |volume| {
+        let defaults = volume.pick(&["defaultMode", "defaultUser"]);
+        volume.visit("sources[]", &mut |source| {
+            if let Some(token) = source.unset("serviceAccountToken") {
+                let (key, mode) = (format!("token-{index}"), mode(pod, &defaults, &token));
+                let item = json!({"key": key, "path": token["path"], "user": token["user"], "mode": mode});
+                source.set("secret", json!({"name": secret_name(pod), "items": [item]}));
+                index += 1;
+            }
+        });
     });
+}
+
+/// The mode of a token's file, unless the volume's default will do.
+///
+/// A kubelet ignores that default for a token if it knows the pod's user or group: the file is 0600 and the user's, and
+/// an `fsGroup` adds the group's access. A Secret's file is root's, so another user can read it only as "others".
+fn mode(pod: &Value, volume: &Value, token: &Value) -> Option<i64> {
+    let user = only_user(pod);
+    if pod.has("spec.securityContext.fsGroup") || token.has("user") || volume.has("defaultUser") || user == Some(0) {
+        return Some(0o600);
+    }
+    let is_unreadable = volume.int("defaultMode").is_some_and(|mode| mode & 0o004 == 0);
+    (user.is_some() && is_unreadable).then_some(0o644)
+}
+
+/// The user of every container, if the spec gives them all the same one.
+fn only_user(pod: &Value) -> Option<i64> {
+    let of_pod = pod.int("spec.securityContext.runAsUser");
+    let containers = pod.items("spec.initContainers").iter().chain(pod.items("spec.containers"));
+    let mut users = containers.map(|container| container.int("securityContext.runAsUser").or(of_pod));
+    let first = users.next().flatten()?;
+    users.all(|user| user == Some(first)).then_some(first)
 }
 
 /// For a bound pod only, because a token names its node.

@@ -217,3 +217,37 @@ async fn the_name_of_a_force_deleted_pod_can_be_used_again_at_once() -> Result<(
     assert_eq!(compare("force", forced_deletion).await?["hostname"], "second");
     Ok(())
 }
+
+/// As after a sleep, while the pods of a webhook that fails closed are themselves gone.
+#[tokio::test]
+async fn a_pod_that_lost_its_copy_goes_once_the_tenants_admission_lets_it() -> Result<()> {
+    const CAUSE: &str = "no pod is deleted here";
+    let tenant = Tenant::shared().await?;
+    let space = tenant.space("guarded").await?;
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["DELETE"], "resources": ["pods"]});
+    let policy = json!({
+        "matchConstraints": {"resourceRules": [rule], "namespaceSelector": crate::support::only_in(&space)},
+        "validations": [{"expression": "false", "message": CAUSE}],
+    });
+    let binding = ADMISSION_POLICY_BINDING.at("", &space.name);
+    for (address, spec) in [
+        (ADMISSION_POLICY.at("", &space.name), policy),
+        (binding.clone(), json!({"policyName": space.name, "validationActions": ["Deny"]})),
+    ] {
+        crate::support::create_for(&tenant, &space.name, &address, json!({"spec": spec})).await?;
+    }
+    let copy = tenant.copy(POD, &space.run("web", pod(WEB, json!({}))).await?).await?;
+    eventually("the policy is in force", async || {
+        let reply = space.kubectl(&["delete", "pod", "web", "--dry-run=server"]).await;
+        ensure!(reply.as_ref().is_err_and(|error| error.to_string().contains(CAUSE)), "it answers {reply:?}");
+        Ok(())
+    })
+    .await?;
+
+    tenant.host.api.delete(&POD.of(&copy), copy.uid(), Some(0)).await?;
+    let failed = space.until(POD, "web", |web| web.text("status.phase") == "Failed").await?;
+    assert!(failed.each("status.containerStatuses[].state.running").is_empty(), "{failed}");
+    assert!(space.until_event("web", "TenantRefused").await?.text("message").contains(CAUSE));
+    tenant.api.delete(&binding, tenant.get(&binding).await?.uid(), None).await?;
+    tenant.until_gone(&space.at(POD, "web")).await
+}

@@ -1,6 +1,6 @@
 //! Pod termination, on whichever side it begins. In the tenant, the syncer acts as the kubelet.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::status;
 use crate::json::Json;
@@ -9,6 +9,9 @@ use crate::sync::{Context, Side, copy};
 use crate::workload::is_finished;
 
 const GRACE: &str = "metadata.deletionGracePeriodSeconds";
+/// The reasons of a `DisruptionTarget` that go with the pod's deletion. A kubelet's eviction leaves the pod in place.
+const DELETIONS: [&str; 4] =
+    ["DeletionByPodGC", "DeletionByTaintManager", "EvictionByEvictionAPI", "PreemptionByScheduler"];
 
 /// A grace period of zero would remove the copy from the API while its containers still run.
 pub fn carry_down(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
@@ -30,13 +33,16 @@ pub fn finish(cx: &mut Context<'_>, pod: &Value, last: Option<&Value>) {
     let finished = is_finished(pod);
     // A deletion is two writes, and a request that is cut off between them leaves a terminating pod with no finalizer.
     let held = pod.int(GRACE) == Some(0) && !pod.items("metadata.finalizers").is_empty();
-    if finished && (held || !pod.is_terminating()) {
+    // The status is written first, so that the pod is replaced even while a webhook that it served refuses deletions.
+    if finished && (held || !(pod.is_terminating() || awaits_deletion(pod))) {
         return;
     }
     if last.is_none() && cx.view().live(Side::Host, &cx.copy_address(POD, &Key::of(pod))).is_some() {
         return;
     }
-    let mut status = last.map_or_else(|| pod["status"].clone(), |last| status::translate(cx, pod, last, true));
+    let newer = last.filter(|last| !finished || is_finished(last));
+    let mut status = newer.map_or_else(|| pod["status"].clone(), |last| status::translate(cx, pod, last, true));
+    stop_containers(&mut status);
     let ran_out = last.is_some_and(is_finished);
     if !finished && !ran_out {
         status.set("phase", "Failed");
@@ -59,6 +65,27 @@ pub fn finish(cx: &mut Context<'_>, pod: &Value, last: Option<&Value>) {
             cx.delete(Side::Tenant, POD, pod, Some(0));
         }
     });
+}
+
+fn awaits_deletion(pod: &Value) -> bool {
+    pod.condition(status::DISRUPTION)
+        .is_some_and(|disruption| disruption["status"] == "True" && DELETIONS.contains(&disruption.text("reason")))
+}
+
+/// Reports what was last seen running as a kubelet reports a container that it cannot find.
+fn stop_containers(status: &mut Value) {
+    for list in ["initContainerStatuses[]", "containerStatuses[]", "ephemeralContainerStatuses[]"] {
+        status.visit(list, &mut |container| {
+            if container.has("state.running") {
+                let mut ended = container.at("state.running").pick(&["startedAt"]);
+                ended.set("exitCode", 137);
+                ended.set("reason", "ContainerStatusUnknown");
+                container.set("state", json!({"terminated": ended}));
+                container.set("ready", false);
+                container.set("started", false);
+            }
+        });
+    }
 }
 
 /// Deletes a copy whose pod was deleted by force, or while it was unbound.

@@ -131,6 +131,36 @@ fn a_lost_copy_is_made_again_unless_the_pod_had_started() {
 }
 
 #[test]
+fn a_pod_whose_copy_is_gone_shows_no_running_container_and_is_deleted_until_the_tenant_allows_it() {
+    for is_seen_to_go in [false, true] {
+        let mut scene = Scene::running();
+        let running = json!({"name": "main", "ready": true, "state": {"running": {}}});
+        for side in [Side::Tenant, Side::Host] {
+            scene.edit(side, &json!({"status": {"containerStatuses": [running]}}));
+        }
+        scene.world.put(Side::Host, &NODE.at("", "node1"), json!({}));
+        scene.world.departed = scene.remove(Side::Host).filter(|_| is_seen_to_go);
+        let actions = scene.world.plan(&kind(), &scene.pod.key).chains.concat();
+        let Verb::Merge(patch) = &actions[0].verb else { panic!("{actions:?}") };
+        let container = &patch["status"]["containerStatuses"][0];
+        assert!(container.has("state.terminated") && !container.is("ready"), "{container}");
+
+        scene.edit(Side::Tenant, patch);
+        assert_eq!(scene.writes(), ["tenant delete(0) Pod"]);
+    }
+}
+
+#[test]
+fn a_pod_that_its_kubelet_evicted_outlives_its_copy() {
+    let mut scene = Scene::running();
+    let evicted = json!({"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"});
+    scene.edit(Side::Tenant, &json!({"status": {"phase": "Failed", "conditions": [evicted]}}));
+    scene.world.put(Side::Host, &NODE.at("", "node1"), json!({}));
+    scene.remove(Side::Host);
+    assert_eq!(scene.writes(), NOTHING);
+}
+
+#[test]
 fn the_hosts_collection_of_a_finished_copy_keeps_the_tenants_pod() {
     let mut scene = Scene::running();
     scene.edit(Side::Host, &json!({"status": {"phase": "Succeeded"}}));

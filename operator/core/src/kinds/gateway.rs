@@ -11,6 +11,7 @@ use crate::names::HostName;
 use crate::resource::{Key, Resource};
 use crate::settings::Settings;
 use crate::sync::copy::{self, Translation};
+use crate::sync::fields::NOT_HONORED;
 use crate::sync::{Context, Kind, Side, Watch, annotations};
 
 const GRANT: Resource = Resource::new("gateway.networking.k8s.io/v1beta1", "ReferenceGrant", "referencegrants");
@@ -22,6 +23,7 @@ pub const ROUTES: [Resource; 3] = [
 /// Gateway API 1.5 and later serve only this one in their standard channel.
 pub const TLS_ROUTE: Resource = Resource::new("gateway.networking.k8s.io/v1", "TLSRoute", "tlsroutes");
 pub const RESOURCES: [Resource; 4] = [ROUTES[0], ROUTES[1], ROUTES[2], GRANT];
+const COPIED: [&str; 3] = ["hostnames", "parentRefs", "rules"];
 const FILTERS: [&str; 2] = ["spec.rules[].filters[]", "spec.rules[].backendRefs[].filters[]"];
 const BACKENDS: [&str; 3] = [
     "spec.rules[].backendRefs[]",
@@ -74,15 +76,28 @@ fn plan(cx: &mut Context<'_>, resource: Resource, key: &Key) {
     let own = route.items("status.parents").iter().filter(|parent| !is_hosts(cx, &route, &parent["parentRef"]));
     let parents: Vec<_> = own.chain(copy::status(cx, &route, &copy).items("parents")).cloned().collect();
     if parents != route.items("status.parents") {
+        let is_dropped = |entry: &Value| {
+            let same = |kept: &Value| kept["controllerName"] == entry["controllerName"];
+            is_hosts(cx, &route, &entry["parentRef"]) && !copy.items("status.parents").iter().any(same)
+        };
+        if route.items("status.parents").iter().any(is_dropped)
+            && copy::status_of_others(cx, resource, &route).get("f:parents").is_some()
+        {
+            let message = "an entry of status.parents is removed: only the host reports on the host's Gateways";
+            cx.warn(resource, &route, NOT_HONORED, message);
+        }
         cx.set_status(resource, &route, &serde_json::json!({"parents": parents}));
     }
 }
 
 fn translate(cx: &mut Context<'_>, resource: Resource, route: &Value, mut copy: Value) -> Translation {
-    copy.set("spec", route["spec"].pick(&["hostnames", "parentRefs", "rules"]));
+    copy.set("spec", route["spec"].pick(&COPIED));
     copy.retain("spec.parentRefs", |parent| is_hosts(cx, route, parent));
     if !copy.has("spec.parentRefs") {
         return Ok(None);
+    }
+    for (field, _) in route.entries("spec").filter(|(field, _)| !COPIED.contains(field)) {
+        cx.warn(resource, route, NOT_HONORED, &format!("spec.{field} has no effect on the host's Gateways"));
     }
     crate::host_names::check(cx.settings.bounds.host_names.as_deref(), resource, route)?;
     copy.visit("spec.parentRefs[]", &mut |parent| {
@@ -111,7 +126,7 @@ fn redirect(cx: &mut Context<'_>, resource: Resource, route: &Value, reference: 
         check_backend(cx, resource, route, &direct).map(|()| target)
     });
     let target = granted.unwrap_or_else(|why| {
-        cx.warn(resource, route, copy::NOT_HONORED, &backend::unserved(&named, &why));
+        cx.warn(resource, route, NOT_HONORED, &backend::unserved(&named, &why));
         named.clone()
     });
     reference.unset("namespace");
@@ -168,6 +183,14 @@ mod tests {
         let mut cx = world.context();
         let copy = translate(&mut cx, ROUTES[0], route, json!({})).unwrap().unwrap();
         (copy, cx.plan.events.iter().map(|event| event.text("message")).collect())
+    }
+
+    #[test]
+    fn a_field_that_is_not_copied_gets_an_event() {
+        let mut route = route();
+        route.set("spec.useDefaultGateways", "All");
+        let (copy, told) = translated(&world(), &route);
+        assert!(!copy.has("spec.useDefaultGateways") && told.contains("spec.useDefaultGateways"), "{copy} {told}");
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::service::backend;
+use super::service::{backend, status};
 use crate::json::Json;
 use crate::names::HostName;
 use crate::resource::{INGRESS, INGRESS_CLASS, Key, SECRET};
@@ -31,7 +31,11 @@ const TABLE: &[Fields] = &[
 ];
 
 pub fn kind() -> Kind {
-    Kind::copied(INGRESS, |cx, key| copy::keep_with_status(cx, INGRESS, key, translate))
+    Kind::copied(INGRESS, |cx, key| {
+        if let Some((ingress, held)) = copy::keep(cx, INGRESS, key, translate) {
+            status::carry_up(cx, INGRESS, &ingress, &held);
+        }
+    })
 }
 
 /// CEL that is true if the Ingress that `root` names is for the host's controller.
@@ -85,7 +89,7 @@ fn translate(cx: &mut Context<'_>, ingress: &Value, mut copy: Value) -> Translat
 fn redirect(cx: &mut Context<'_>, ingress: &Value, service: &mut Value) -> [Key; 2] {
     let named = Key::new(ingress.namespace(), service.text("name"));
     let target = backend::resolve(cx, &named).unwrap_or_else(|why| {
-        cx.warn(INGRESS, ingress, copy::NOT_HONORED, &backend::unserved(&named, &why));
+        cx.warn(INGRESS, ingress, fields::NOT_HONORED, &backend::unserved(&named, &why));
         named.clone()
     });
     // The two Services agree on a port's number, but need not on its name.

@@ -7,14 +7,39 @@ use crate::network::{Block, Direction, EGRESS, INGRESS};
 use crate::resource::NETWORK_POLICY;
 use crate::selector::Selector;
 use crate::settings::Settings;
+use crate::sync::fields::{self, Fields, NOT_HONORED};
 use crate::sync::{Context, Kind, Side, copy, labels};
 
 #[cfg(test)]
 mod tests;
 
+const TABLE: &[Fields] = &[
+    Fields { paths: &["spec"], passed: "policyTypes", translated: "egress ingress podSelector", refused: &[] },
+    Fields { paths: &["spec.ingress[]"], passed: "ports", translated: "from", refused: &[] },
+    Fields { paths: &["spec.egress[]"], passed: "ports", translated: "to", refused: &[] },
+    Fields {
+        paths: &["spec.ingress[].from[]", "spec.egress[].to[]"],
+        passed: "",
+        translated: "ipBlock namespaceSelector podSelector",
+        refused: &[],
+    },
+];
+
 pub fn kind() -> Kind {
     Kind::copied(NETWORK_POLICY, |cx, key| {
         copy::keep(cx, NETWORK_POLICY, key, |cx, policy, mut copy| {
+            // The rest of it is still copied, since with no copy its pods would lose their protection.
+            if let Err(reason) = fields::check(TABLE, policy) {
+                cx.warn(NETWORK_POLICY, policy, "Unsupported", &reason);
+            }
+            let narrowed = narrowed(cx.settings, policy).join(", ");
+            if !narrowed.is_empty() {
+                let message = format!(
+                    "the ipBlock {narrowed} allows only those of its IP addresses that are public or in the \
+                     VirtualClusterClass's network.privateRanges"
+                );
+                cx.warn(NETWORK_POLICY, policy, NOT_HONORED, &message);
+            }
             copy.set("spec", translate(cx.settings, policy));
             Ok(Some(copy))
         });
@@ -58,6 +83,29 @@ fn translate(settings: &Settings, policy: &Value) -> Value {
         }
     }
     spec
+}
+
+/// The CIDRs that a policy names and its copy does not wholly allow. One for all IPs names none in particular.
+fn narrowed<'a>(settings: &Settings, policy: &'a Value) -> Vec<&'a str> {
+    let Some(isolation) = &settings.isolation else { return Vec::new() };
+    let mut narrowed = Vec::new();
+    for direction in [INGRESS, EGRESS] {
+        for rule in policy["spec"].items(direction.rules) {
+            for peer in rule.items(direction.peers) {
+                let (Some(block), cidr) = (Block::of(&peer["ipBlock"]), peer.text("ipBlock.cidr")) else { continue };
+                let allowed = isolation.peers_within(&block);
+                let is_api = ["32", "128"].iter().any(|bits| cidr == format!("{}/{bits}", settings.api_address));
+                // DNS and a cloud's credentials are open at private IPs too.
+                let openings = isolation.openings_within(&json!({"ports": rule["ports"], "to": [peer]}));
+                let is_opened = direction == EGRESS && (1..=openings.len()).contains(&rule.items("ports").len());
+                let is_whole = block.peers().iter().all(|part| allowed.contains(part));
+                if !(is_whole || is_api || is_opened || cidr.ends_with("/0") || narrowed.contains(&cidr)) {
+                    narrowed.push(cidr);
+                }
+            }
+        }
+    }
+    narrowed
 }
 
 fn everyone(settings: &Settings, direction: Direction) -> Vec<Value> {

@@ -1,6 +1,7 @@
 //! Services. A copy has the same ClusterIPs and node ports as its original, which the host has allocated.
 
 pub(super) mod backend;
+pub(super) mod status;
 
 use serde_json::{Value, json};
 
@@ -53,8 +54,7 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
                 current = cx.ensure(Side::Host, address, held.as_ref(), copy);
             });
             if let Some(held) = held.as_ref().filter(|_| current) {
-                let status = copy::status(cx, service, held);
-                cx.set_status(SERVICE, service, &status);
+                status::carry_up(cx, SERVICE, service, held);
             }
         }
         // Running pods have this ClusterIP in resolv.conf.
@@ -78,6 +78,12 @@ fn translate(cx: &mut Context<'_>, service: &Value, held: Option<&Value>) -> Val
     let passed = service.entries("spec").filter(|(name, _)| TABLE[0].is_copied(name) && *name != "externalName");
     copy.set("spec", passed.map(|(name, value)| (name, value.clone())).collect::<Value>());
     copy.visit("spec.selector", &mut |selector| *selector = json!(labels::translate(selector, service.namespace())));
+    if !exposure::is_exposed(service) {
+        annotations::warn_of_dropped(cx, SERVICE, service);
+    } else if !service.has("spec.selector") && cx.settings.isolation.is_some() {
+        let message = "a Service without a selector lets no traffic from outside through to this cluster's pods";
+        cx.warn(SERVICE, service, fields::NOT_HONORED, message);
+    }
     let offered = cx.settings.bounds.check_service(service, held.unwrap_or(&Value::Null));
     let served = held.filter(|held| held.at("spec.type") == service.at("spec.type"));
     let offered = match offered {

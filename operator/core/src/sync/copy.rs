@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::scrub::Scrubber;
 use super::{Context, Side, labels};
-use crate::json::Json;
+use crate::json::{Json, merge};
 pub use crate::names::is_copy_of;
 use crate::names::{self, HostName};
 use crate::resource::{Key, NAMESPACE, POD, PVC, Resource};
@@ -14,8 +14,8 @@ use crate::resource::{Key, NAMESPACE, POD, PVC, Resource};
 /// What a kind makes of a tenant's object: the fields of its copy, no copy, or the reason why there can be none.
 pub type Translation = Result<Option<Value>, String>;
 
-/// The reason of an Event about a write that the tenant's API accepted, and that has no effect or another one.
-pub(crate) const NOT_HONORED: &str = "NotHonored";
+/// What an API server calls the syncer in `managedFields`: its user agent.
+const FIELD_MANAGER: &str = "sublet";
 
 /// The key of the tenant's object that something on the host says it belongs to.
 pub fn original_key(object: &Value) -> Option<Key> {
@@ -138,6 +138,19 @@ pub fn status(cx: &Context<'_>, original: &Value, copy: &Value) -> Value {
     Scrubber::new(cx, original).all(&mut status);
     restate_generations(&mut status, original, copy);
     status
+}
+
+/// The fields of a tenant's object's status that others than the syncer have written, in the form of `managedFields`.
+/// No cache holds those, so this costs a request.
+pub(crate) fn status_of_others(cx: &Context<'_>, resource: Resource, original: &Value) -> Value {
+    let live = cx.view().live(Side::Tenant, &resource.of(original)).unwrap_or_default();
+    let mut fields = json!({});
+    for entry in live.items("metadata.managedFields").iter().filter(|entry| entry["manager"] != FIELD_MANAGER) {
+        if let Some(written) = entry["fieldsV1"].get("f:status") {
+            merge(&mut fields, written);
+        }
+    }
+    fields
 }
 
 /// Each side has its own generations. A status that is current for the copy is current for the original.

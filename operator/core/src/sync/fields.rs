@@ -9,6 +9,9 @@ pub use crate::deprecated::fields::validations;
 use crate::json::Json;
 use crate::settings::Settings;
 
+/// The reason of an Event about a write that the tenant's API accepted, and that has no effect or another one.
+pub(crate) const NOT_HONORED: &str = "NotHonored";
+
 /// The fields of one struct. Lists are names separated by white space.
 pub struct Fields {
     /// Where in the object the struct is.

@@ -143,3 +143,33 @@ fn a_policy_has_no_exception_and_no_block_of_a_family_that_the_host_lacks() {
     assert!(four.contains("11.0.0.0/8") && !four.contains("::") && !four.contains("except"));
     assert!(six.contains("::/1") && !six.contains("11.0.0.0/8"));
 }
+
+#[test]
+fn an_ip_block_that_the_class_narrows_gets_an_event() {
+    let (mut world, address) = (World::new(), NETWORK_POLICY.at("shop", "out"));
+    let private_ranges = vec!["10.1.0.0/16".parse().unwrap()];
+    world.settings.isolation = Some(Isolation { private_ranges, ..Isolation::default() });
+    for (cidr, port, events) in [
+        ("10.2.0.0/24", 5432, 1),
+        ("10.0.0.0/8", 5432, 1),
+        ("10.0.0.0/8", 53, 0),
+        ("10.1.2.0/24", 5432, 0),
+        ("10.96.0.7/32", 443, 0),
+        ("8.8.8.0/24", 5432, 0),
+        ("0.0.0.0/0", 5432, 0),
+    ] {
+        let rule = json!({"to": [{"ipBlock": {"cidr": cidr}}], "ports": [{"port": port}]});
+        world.put(Side::Tenant, &address, json!({"spec": {"policyTypes": ["Egress"], "egress": [rule]}}));
+        assert_eq!(world.plan(&kind(), &address.key).events.len(), events, "{cidr} on port {port}");
+    }
+}
+
+#[test]
+fn every_field_of_a_network_policy_is_classified() {
+    use k8s_openapi::api::networking::v1 as networking;
+
+    fields::assert_classified::<networking::NetworkPolicySpec>(TABLE, "spec");
+    fields::assert_classified::<networking::NetworkPolicyIngressRule>(TABLE, "spec.ingress[]");
+    fields::assert_classified::<networking::NetworkPolicyEgressRule>(TABLE, "spec.egress[]");
+    fields::assert_classified::<networking::NetworkPolicyPeer>(TABLE, "spec.egress[].to[]");
+}

@@ -7,6 +7,7 @@ mod ending;
 pub(super) mod fields;
 mod identity;
 mod imposed;
+pub(super) mod notices;
 mod placement;
 mod references;
 mod status;
@@ -93,6 +94,7 @@ fn create(cx: &mut Context<'_>, pod: &Value) -> Result<(), Problem> {
         return Ok(());
     };
     update::record(&mut wanted, pod, &placement);
+    notices::of_new(cx, pod, &wanted);
     references::state(cx, pod);
     cx.in_order(|cx| {
         references::copy_missing(cx, pod);
@@ -104,6 +106,7 @@ fn create(cx: &mut Context<'_>, pod: &Value) -> Result<(), Problem> {
 
 fn follow(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     references::state(cx, pod);
+    notices::of_copied(cx, pod, copy);
     let (tenant_node, host_node) = (node_name(pod), node_name(copy));
     if !host_node.is_empty() && !is_daemon(pod) {
         cx.uses(NODE.kind, Key::new("", host_node));

@@ -288,6 +288,32 @@ fn a_token_is_readable_by_whom_a_kubelet_would_let_read_it() {
     }
 }
 
+#[test]
+fn what_a_new_copy_does_not_honor_gets_an_event() {
+    let told = |spec: &Value| -> String {
+        let mut scene = Scene::new(&json!({"spec": spec}));
+        scene.remove(Side::Host);
+        scene.world.plan(&kind(), &scene.pod.key).events.iter().map(|event| event.text("message")).collect()
+    };
+    assert_eq!(told(&json!({"hostname": "web", "priority": 0})), "");
+    let servers = json!({"nameservers": ["192.0.2.1", "192.0.2.2", "192.0.2.3"]});
+    for (spec, words) in [
+        (json!({}), "the hostname is web-1"),
+        (json!({"priority": -10}), "the priority -10"),
+        (json!({"dnsConfig": servers}), "192.0.2.3 is left out"),
+    ] {
+        assert!(told(&spec).contains(words), "{spec}: {}", told(&spec));
+    }
+}
+
+#[test]
+fn a_phase_that_is_put_back_gets_an_event() {
+    let mut scene = Scene::running();
+    scene.edit(Side::Tenant, &json!({"status": {"phase": "Failed"}}));
+    assert_eq!(scene.writes(), ["tenant merge Pod/status"]);
+    assert!(scene.world.plan(&kind(), &scene.pod.key).events[0].text("message").contains("status.phase"));
+}
+
 fn altered(index: usize) -> impl Strategy<Value = Altered> {
     (labels(), labels(), any::<bool>()).prop_map(move |(mut host_labels, added, tainted)| {
         let name = format!("node{index}");

@@ -8,6 +8,7 @@ use crate::json::{Json, merge};
 use crate::kinds::{links, network_policy};
 use crate::names;
 use crate::resource::{Key, NAMESPACE, POD};
+use crate::settings::PriorityClass;
 use crate::sync::copy::{self, Translation};
 use crate::sync::{Context, Side, fields, labels};
 
@@ -44,7 +45,7 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
             "serviceAccountName": names::WORKLOAD_ACCOUNT,
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
-            "priorityClassName": priority_class(cx, pod),
+            "priorityClassName": priority_class(cx, pod).map(|class| &class.name),
         }),
     );
     super::imposed::apply(&cx.settings.bounds, &mut spec)?;
@@ -88,9 +89,9 @@ pub fn metadata(cx: &Context<'_>, pod: &Value, copy: Option<&Value>) -> Value {
 }
 
 /// The highest allowed PriorityClass that does not exceed the pod's own priority.
-fn priority_class<'a>(cx: &Context<'a>, pod: &Value) -> Option<&'a str> {
+pub fn priority_class<'a>(cx: &Context<'a>, pod: &Value) -> Option<&'a PriorityClass> {
     let (priority, may_preempt) = (pod.int("spec.priority").unwrap_or(0), pod.text("spec.preemptionPolicy") != "Never");
     let offered = cx.settings.priority_classes.iter();
     let fitting = offered.filter(|class| class.value <= priority && (may_preempt || !class.preempts));
-    fitting.max_by_key(|class| (class.value, class.preempts)).map(|class| class.name.as_str())
+    fitting.max_by_key(|class| (class.value, class.preempts))
 }

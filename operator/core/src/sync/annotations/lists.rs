@@ -32,6 +32,7 @@ pub const SAFE: &[(&str, &[Safe])] = &[
                 "",
                 "cluster-autoscaler.kubernetes.io/* container.apparmor.security.beta.kubernetes.io/* \
                  karpenter.sh/do-not-disrupt kubectl.kubernetes.io/default-container kubernetes.io/description \
+                 kubernetes.io/egress-bandwidth kubernetes.io/ingress-bandwidth \
                  service.kubernetes.io/topology-aware-hints service.kubernetes.io/topology-mode \
                  ingress.kubernetes.io/ssl-redirect",
             ),
@@ -153,3 +154,10 @@ pub const INERT: &str = "a8r.io/* acme.cert-manager.io/* app.kubernetes.io/* aut
 /// What ingress controllers read from the Service behind an Ingress or a route, including authentication settings.
 pub const READ_FROM_BACKENDS: &str = "alb.ingress.kubernetes.io/* beta.cloud.google.com/backend-config \
     cloud.google.com/backend-config haproxy.org/* konghq.com/* projectcontour.io/* traefik.ingress.kubernetes.io/*";
+
+/// What network plugins, container runtimes and other programs that only a host can run read from a pod or a Service.
+/// No controller in the tenant can act in their place, so their author is told that they are dropped.
+pub const READ_BY_NODES: &str = "cdi.k8s.io/* cni.projectcalico.org/* cpu-load-balancing.crio.io cpu-quota.crio.io \
+    dev.gvisor.* iam.amazonaws.com/* io.cilium.* io.cilium/* io.katacontainers.* io.kubernetes.cri* \
+    irq-load-balancing.crio.io k8s.ovn.org/* k8s.v1.cni.cncf.io/networks karpenter.sh/do-not-evict ovn.kubernetes.io/* \
+    policy.cilium.io/* service.beta.openshift.io/* service.cilium.io/* v1.multus-cni.io/* vpc.amazonaws.com/*";

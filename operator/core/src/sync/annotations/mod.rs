@@ -9,10 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use k8s_openapi::api::admissionregistration::v1::{Validation, Variable};
-use lists::{INERT, READ_FROM_BACKENDS, SAFE};
+use lists::{INERT, READ_BY_NODES, READ_FROM_BACKENDS, SAFE};
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
+use super::fields::NOT_HONORED;
 use super::labels::{RESERVED_DOMAINS, is_reserved};
 use super::{Context, Side, Topic};
 use crate::json::Json;
@@ -58,10 +59,14 @@ pub fn passed(settings: &Settings, original: &Value) -> Map<String, Value> {
     passed.map(|(key, value)| (key.to_owned(), value.clone())).collect()
 }
 
+fn is_unvouched(settings: &Settings, key: &str, value: &Value) -> bool {
+    let is_inert = || is_reserved(key) || ignored(settings).any(|pattern| matches_pattern(pattern, key));
+    !is_passed(settings, key, value) && !is_inert()
+}
+
 fn unvouched<'a>(settings: &'a Settings, object: &'a Value) -> impl Iterator<Item = &'a str> {
-    let is_inert = |key: &str| is_reserved(key) || ignored(settings).any(|pattern| matches_pattern(pattern, key));
     let annotations = object.entries("metadata.annotations");
-    annotations.filter(move |(key, value)| !is_passed(settings, key, value) && !is_inert(key)).map(|(key, _)| key)
+    annotations.filter(move |(key, value)| is_unvouched(settings, key, value)).map(|(key, _)| key)
 }
 
 fn is_listed(list: &str, key: &str) -> bool {
@@ -71,6 +76,23 @@ fn is_listed(list: &str, key: &str) -> bool {
 /// The annotations that an ingress controller would read from the copy of this Service.
 pub(crate) fn read_from_backend(settings: &Settings, service: &Value) -> Vec<String> {
     passed(settings, service).into_iter().map(|(key, _)| key).filter(|key| is_listed(READ_FROM_BACKENDS, key)).collect()
+}
+
+/// Tells the author of an object that is not exposed which annotations its copy would have needed.
+pub(crate) fn warn_of_dropped(cx: &mut Context<'_>, resource: Resource, original: &Value) {
+    // In this order, an annotation that no node reads costs one look at a short list.
+    let annotations = original.entries("metadata.annotations").filter(|(key, _)| is_listed(READ_BY_NODES, key));
+    let lost: Vec<_> =
+        annotations.filter(|(key, value)| is_unvouched(cx.settings, key, value)).map(|(key, _)| key).collect();
+    if !lost.is_empty() {
+        let [before, after] = dropped();
+        cx.warn(resource, original, NOT_HONORED, &format!("{before}{}{after}", lost.join(", ")));
+    }
+}
+
+/// The message text before and after the annotations' keys.
+fn dropped() -> [String; 2] {
+    ["the annotation ".to_owned(), format!(" does not reach the host, and so has no effect. {REMEDY}")]
 }
 
 /// Refuses to serve `original` without an annotation that it or one of its `backends` has, unless `served`, its copy
@@ -150,6 +172,27 @@ pub fn validation(settings: &Settings, was_served: &str) -> (Variable, Validatio
     let (expression, message_expression) = ("size(variables.refused) == 0".into(), Some(message));
     (
         Variable { name: "refused".into(), expression: refused },
+        Validation { expression, message_expression, ..Validation::default() },
+    )
+}
+
+/// The validation of an admission policy that warns of what [`warn_of_dropped`] would, when it is written.
+pub(crate) fn warning(settings: &Settings) -> (Variable, Validation) {
+    let listed = settings.allowed_annotations.iter().chain(&settings.ignored_annotations).map(String::as_str);
+    let mut tests = vec![
+        format!("({})", matches_any(READ_BY_NODES.split_whitespace())),
+        "(oldObject == null || !oldObject.metadata.?annotations[?key].hasValue())".to_owned(),
+    ];
+    tests.extend(listed.map(|pattern| match pattern.strip_suffix('*') {
+        Some(prefix) => format!("!key.startsWith({})", json!(prefix)),
+        None => format!("key != {}", json!(pattern)),
+    }));
+    let lost = format!("object.metadata.?annotations.orValue({{}}).filter(key, {})", tests.join(" && "));
+    let [before, after] = dropped().map(|text| json!(text));
+    let message = format!("{before} + variables.dropped.map(key, string(key)).join(', ') + {after}");
+    let (expression, message_expression) = ("size(variables.dropped) == 0".into(), Some(message));
+    (
+        Variable { name: "dropped".into(), expression: lost },
         Validation { expression, message_expression, ..Validation::default() },
     )
 }

@@ -85,3 +85,18 @@ fn every_pattern_for_a_value_is_valid_and_anchored() {
         assert!(Regex::new(pattern).is_ok() && pattern.starts_with('^') && pattern.ends_with('$'), "{pattern}");
     }
 }
+
+#[test]
+fn an_annotation_that_only_a_node_could_obey_is_reported_until_the_class_lists_it() {
+    const NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
+    let told = |world: &World| -> String {
+        let annotated = ingress(&json!({NETWORKS: "fast", "example.com/note": "x"}));
+        let mut cx = world.context();
+        warn_of_dropped(&mut cx, INGRESS, &annotated);
+        cx.plan.events.iter().map(|event| event.text("message")).collect()
+    };
+    let mut world = World::new();
+    assert!(told(&world).starts_with(&format!("the annotation {NETWORKS} does not")), "{}", told(&world));
+    world.settings.allowed_annotations.push(NETWORKS.into());
+    assert_eq!(told(&world), "");
+}

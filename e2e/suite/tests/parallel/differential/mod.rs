@@ -9,6 +9,7 @@ mod placement;
 mod pods;
 mod services;
 mod storage;
+mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,7 +1,7 @@
 //! The manual's page of the lists that are built into Sublet.
 
 use sublet_core::catalogue::Catalogue;
-use sublet_core::sync::annotations::lists::{INERT, READ_FROM_BACKENDS, SAFE};
+use sublet_core::sync::annotations::lists::{INERT, READ_BY_NODES, READ_FROM_BACKENDS, SAFE};
 use sublet_core::sync::labels::RESERVED_DOMAINS;
 
 fn code(words: &str) -> String {
@@ -34,5 +34,6 @@ pub fn page() -> String {
     lines
         .push(format!("Also all under these domains, which no class can pass: {}.", code(&RESERVED_DOMAINS.join(" "))));
     lines.push(format!("\n## Annotations that are checked on a backend Service\n\n{}.\n", code(READ_FROM_BACKENDS)));
+    lines.push(format!("## Annotations that only the host could obey\n\n{}.\n", code(READ_BY_NODES)));
     lines.join("\n")
 }

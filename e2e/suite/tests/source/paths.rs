@@ -14,7 +14,7 @@ use serde_json::Value;
 use sublet_core::json::Json;
 
 /// Of the Gateway API, VolumeSnapshots and OpenShift's Routes, of which k8s-openapi has no schemas.
-const OF_CRDS: &str = "parentRef parentRefs parents spec.from spec.hostnames spec.hostnames[] spec.parentRefs \
+const OF_CRDS: &str = "controllerName parentRef parentRefs parents spec.from spec.hostnames spec.hostnames[] spec.parentRefs \
     spec.parentRefs[] spec.rules[].backendRefs[] spec.rules[].backendRefs[].filters[] \
     spec.rules[].backendRefs[].filters[].requestMirror.backendRef spec.rules[].filters[] \
     spec.rules[].filters[].requestMirror.backendRef spec.to status.parents status.parents[].conditions[] \

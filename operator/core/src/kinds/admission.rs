@@ -82,6 +82,7 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
 
     refuse_while_overfull(cx, &from_users);
     refuse_unvouched_annotations(cx);
+    pod::notices::keep_policy(cx);
 
     if cx.settings.nodes.own_nodes {
         // Otherwise a syncer outage would look like an outage of every node, and pods would be evicted.

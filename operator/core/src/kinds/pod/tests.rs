@@ -131,6 +131,36 @@ fn a_lost_copy_is_made_again_unless_the_pod_had_started() {
 }
 
 #[test]
+fn a_pod_whose_copy_is_gone_shows_no_running_container_and_is_deleted_until_the_tenant_allows_it() {
+    for is_seen_to_go in [false, true] {
+        let mut scene = Scene::running();
+        let running = json!({"name": "main", "ready": true, "state": {"running": {}}});
+        for side in [Side::Tenant, Side::Host] {
+            scene.edit(side, &json!({"status": {"containerStatuses": [running]}}));
+        }
+        scene.world.put(Side::Host, &NODE.at("", "node1"), json!({}));
+        scene.world.departed = scene.remove(Side::Host).filter(|_| is_seen_to_go);
+        let actions = scene.world.plan(&kind(), &scene.pod.key).chains.concat();
+        let Verb::Merge(patch) = &actions[0].verb else { panic!("{actions:?}") };
+        let container = &patch["status"]["containerStatuses"][0];
+        assert!(container.has("state.terminated") && !container.is("ready"), "{container}");
+
+        scene.edit(Side::Tenant, patch);
+        assert_eq!(scene.writes(), ["tenant delete(0) Pod"]);
+    }
+}
+
+#[test]
+fn a_pod_that_its_kubelet_evicted_outlives_its_copy() {
+    let mut scene = Scene::running();
+    let evicted = json!({"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"});
+    scene.edit(Side::Tenant, &json!({"status": {"phase": "Failed", "conditions": [evicted]}}));
+    scene.world.put(Side::Host, &NODE.at("", "node1"), json!({}));
+    scene.remove(Side::Host);
+    assert_eq!(scene.writes(), NOTHING);
+}
+
+#[test]
 fn the_hosts_collection_of_a_finished_copy_keeps_the_tenants_pod() {
     let mut scene = Scene::running();
     scene.edit(Side::Host, &json!({"status": {"phase": "Succeeded"}}));
@@ -234,6 +264,54 @@ fn a_pods_tokens_stay_while_it_stops_and_go_once_it_has_finished() {
     assert_eq!(writes_in("Succeeded"), ["host delete Secret"]);
     scene.world.objects.remove(&(Side::Host, secret));
     assert_eq!(scene.writes(), NOTHING);
+}
+
+#[test]
+fn a_token_is_readable_by_whom_a_kubelet_would_let_read_it() {
+    let as_user = |user: i64| json!({"securityContext": {"runAsUser": user}});
+    let container = |user: i64| json!([{"name": format!("as-{user}"), "securityContext": {"runAsUser": user}}]);
+    for (mut spec, default_mode, mode) in [
+        (json!({}), 0o400, None),
+        (as_user(1000), 0o400, Some(0o644)),
+        (as_user(1000), 0o644, None),
+        (as_user(0), 0o644, Some(0o600)),
+        (json!({"securityContext": {"runAsUser": 1000, "fsGroup": 3000}}), 0o644, Some(0o600)),
+        (json!({"containers": container(1000)}), 0o440, Some(0o644)),
+        (json!({"containers": container(1000), "initContainers": container(1001)}), 0o400, None),
+    ] {
+        let projected = json!({"defaultMode": default_mode, "sources": [{"serviceAccountToken": {"path": "token"}}]});
+        spec.set("volumes", json!([{"name": "api", "projected": projected}]));
+        let scene = Scene::new(&json!({"spec": spec}));
+        let items =
+            scene.world.objects[&scene.place(Side::Host)].each("spec.volumes[].projected.sources[].secret.items[]");
+        assert_eq!(items[0].int("mode"), mode, "{spec}");
+    }
+}
+
+#[test]
+fn what_a_new_copy_does_not_honor_gets_an_event() {
+    let told = |spec: &Value| -> String {
+        let mut scene = Scene::new(&json!({"spec": spec}));
+        scene.remove(Side::Host);
+        scene.world.plan(&kind(), &scene.pod.key).events.iter().map(|event| event.text("message")).collect()
+    };
+    assert_eq!(told(&json!({"hostname": "web", "priority": 0})), "");
+    let servers = json!({"nameservers": ["192.0.2.1", "192.0.2.2", "192.0.2.3"]});
+    for (spec, words) in [
+        (json!({}), "the hostname is web-1"),
+        (json!({"priority": -10}), "the priority -10"),
+        (json!({"dnsConfig": servers}), "192.0.2.3 is left out"),
+    ] {
+        assert!(told(&spec).contains(words), "{spec}: {}", told(&spec));
+    }
+}
+
+#[test]
+fn a_phase_that_is_put_back_gets_an_event() {
+    let mut scene = Scene::running();
+    scene.edit(Side::Tenant, &json!({"status": {"phase": "Failed"}}));
+    assert_eq!(scene.writes(), ["tenant merge Pod/status"]);
+    assert!(scene.world.plan(&kind(), &scene.pod.key).events[0].text("message").contains("status.phase"));
 }
 
 fn altered(index: usize) -> impl Strategy<Value = Altered> {

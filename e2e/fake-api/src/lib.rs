@@ -3,6 +3,7 @@
 //! It is as strict as the real one about resource versions, UIDs, generations, finalizers and selectors. It has no
 //! schemas, admission or controllers, and no default but a ClusterIP: what rests on those is tested on the local host.
 
+mod seeded;
 mod storage;
 
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ use http::{Request, Response};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
 use parking_lot::Mutex;
+pub use seeded::{Trace, seeds};
 use serde_json::{Value, json};
 use storage::{Place, Refusal, Selection, Storage};
 use sublet_core::json::Json;
@@ -69,6 +71,8 @@ pub struct FakeApi {
 struct Connection {
     /// A method, a part of the path with `$` for its end, and the answer.
     refusals: Vec<(String, String, Refusal)>,
+    /// Without a number, there is no limit.
+    writes_left: Option<usize>,
     requests: Vec<String>,
 }
 
@@ -93,8 +97,16 @@ impl FakeApi {
         self.connection.lock().refusals.push((method.into(), part.into(), Refusal::new(code, "", message)));
     }
 
+    /// Takes this many more writes, and then none until [`Self::allow_all`]. So the objects are left as a crash of the
+    /// client would leave them.
+    pub fn refuse_writes_after(&self, count: usize) {
+        self.connection.lock().writes_left = Some(count);
+    }
+
     pub fn allow_all(&self) {
-        self.connection.lock().refusals.clear();
+        let mut connection = self.connection.lock();
+        connection.refusals.clear();
+        connection.writes_left = None;
     }
 
     pub fn end_watches(&self) {
@@ -129,6 +141,21 @@ impl FakeApi {
         self.storage.lock().list(&Selection::new(Place::parse(&resource.path("")), "", ""))
     }
 
+    /// Of every resource.
+    pub fn objects(&self) -> Vec<Value> {
+        self.storage.lock().objects()
+    }
+
+    /// It rises with each change to any object.
+    pub fn revision(&self) -> usize {
+        self.storage.lock().revision()
+    }
+
+    /// Deletes the objects whose owners are all gone, as one pass of the garbage collector would.
+    pub fn collect_garbage(&self) {
+        self.storage.lock().collect_garbage();
+    }
+
     fn answer(&self, method: &str, target: &str, body: Value) -> Result<BoxStream<'static, Value>, Refusal> {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let query: HashMap<_, _> = form_urlencoded::parse(query.as_bytes()).collect();
@@ -147,6 +174,9 @@ impl FakeApi {
         {
             return Err(refusal.clone());
         }
+        if let Some(left) = connection.writes_left.as_mut().filter(|_| method != "GET") {
+            *left = left.checked_sub(1).ok_or_else(|| Refusal::new(503, "", "no more writes are taken"))?;
+        }
         let mut storage = self.storage.lock();
         let selection = || Selection::new(place.clone(), parameter("labelSelector"), parameter("fieldSelector"));
         let reply = match verb {
@@ -156,6 +186,11 @@ impl FakeApi {
                 json!({"apiVersion": "v1", "kind": "List", "metadata": metadata, "items": storage.list(&selection())})
             }
             "GET" => storage.get(&place)?,
+            "POST" if path.ends_with("/binding") => storage.bind(&place, &body)?,
+            "POST" if path.ends_with("/token") => {
+                let token = format!("{} for {}", storage.get(&place)?.name(), body.text("spec.boundObjectRef.uid"));
+                json!({"status": {"token": token}})
+            }
             "POST" => storage.create(&place, body)?,
             "PUT" | "PATCH" => storage.update(&place, &body, verb == "PUT")?,
             _ if place.name.is_empty() => storage.delete_all(&selection()),

@@ -1,6 +1,6 @@
 //! The objects of a fake API server, and their history.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
@@ -141,6 +141,10 @@ impl Storage {
         selected.map(|(_, object)| object.clone()).collect()
     }
 
+    pub fn objects(&self) -> Vec<Value> {
+        self.objects.values().cloned().collect()
+    }
+
     pub fn watch(&mut self, selection: Selection, since: usize) -> BoxStream<'static, Value> {
         let (sender, mut receiver) = unbounded_channel();
         for event in
@@ -167,7 +171,7 @@ impl Storage {
         if self.objects.contains_key(&place) {
             return Err(Refusal::new(409, "AlreadyExists", "already exists"));
         }
-        if place.plural == "services" {
+        if place.plural == "services" && object.text("spec.type") != "ExternalName" {
             let free = || format!("10.96.{}.{}", self.revision() / 256, self.revision() % 256).into();
             let address: Value = object.unset("spec.clusterIP").unwrap_or_else(free);
             merge(&mut object, &json!({"spec": {"clusterIP": address, "clusterIPs": [address]}}));
@@ -193,6 +197,16 @@ impl Storage {
         Ok(self.commit(place, Some(object)))
     }
 
+    pub fn bind(&mut self, place: &Place, binding: &Value) -> Result<Value, Refusal> {
+        let mut pod = self.checked(place, &binding["metadata"])?;
+        if pod.has("spec.nodeName") {
+            return Err(Refusal::new(409, "Conflict", "the pod is already assigned to a node"));
+        }
+        pod.set("spec.nodeName", binding.at("target.name").clone());
+        self.commit(place, Some(pod));
+        Ok(json!({}))
+    }
+
     pub fn delete(&mut self, place: &Place, options: &Value) -> Result<Value, Refusal> {
         let mut object = self.checked(place, &options["preconditions"])?;
         object.set("metadata.deletionTimestamp", LONG_AGO);
@@ -204,5 +218,18 @@ impl Storage {
             let _ = self.delete(&Place { name: object.name().to_owned(), ..selection.place.clone() }, &Value::Null);
         }
         json!({})
+    }
+
+    pub fn collect_garbage(&mut self) {
+        let uids: HashSet<&str> = self.objects.values().map(Json::uid).collect();
+        let is_orphan = |object: &Value| {
+            let owners = object.items("metadata.ownerReferences");
+            !owners.is_empty() && owners.iter().all(|owner| !uids.contains(owner.text("uid")))
+        };
+        let orphans: Vec<Place> =
+            self.objects.iter().filter(|(_, object)| is_orphan(object)).map(|(place, _)| place.clone()).collect();
+        for place in &orphans {
+            let _ = self.delete(place, &Value::Null);
+        }
     }
 }

@@ -92,8 +92,10 @@ struct Simulation {
     volumes: BTreeMap<usize, Volume>,
     /// The PVs that a user has asked to be rid of.
     given_up: BTreeSet<String>,
-    /// By the file of each request to restore: the UIDs of the Jobs that replace etcd's data with it.
+    /// By the file of each request to restore: the UIDs of the Jobs that fetch it to replace etcd's data.
     replacements: BTreeMap<String, BTreeSet<String>>,
+    /// Whether fetched data awaits its swap, which is repeated until it is known to have succeeded.
+    may_swap: bool,
     is_deleting: bool,
 }
 
@@ -116,6 +118,7 @@ impl Simulation {
             volumes: BTreeMap::new(),
             given_up: BTreeSet::new(),
             replacements: BTreeMap::new(),
+            may_swap: false,
             is_deleting: false,
         }
     }
@@ -231,7 +234,8 @@ impl Simulation {
         let (mut spec, class) = (self.host.cluster()["spec"].clone(), self.host.get(&CLASS.at("", "default")));
         let retains = spec["deletionPolicy"].as_str().unwrap_or(class.text("spec.deletionPolicy")) == "Retain";
         let file = spec.text("backups.restore.file");
-        let is_restored = self.host.reason("Restored") == "Restored"
+        let is_restored = !file.is_empty()
+            && self.host.reason("Restored") == "Restored"
             && self.host.condition("Restored").text("message").contains(file);
         // The spec is about to be applied again. That is a new request, unless the data has been restored and is kept.
         let asked_again = (!retains || !is_restored).then(|| file.to_owned());
@@ -250,6 +254,8 @@ impl Simulation {
         }
         assert!(self.host.cluster().is_null(), "the deletion does not end: {}", self.host.cluster()["status"]);
         self.is_deleting = false;
+        // A swap's result may have gone with its Job.
+        self.may_swap |= !is_restored;
         if let Some(jobs) = asked_again.and_then(|file| self.replacements.get_mut(&file)) {
             jobs.clear();
         }
@@ -286,9 +292,13 @@ impl Simulation {
         self.trace.note(format!("  {}: {reasons:?} after {writes:?}, and in etcd {members:?}", self.host.now));
         for job in controllers::running_jobs(&self.host) {
             if self.random.random_ratio(2, 3) {
-                let succeeds = self.random.random_ratio(5, 6);
+                let succeeds = self.random.random_ratio(7, 8);
                 self.trace.note(format!("  the Job {} {}", job.name(), if succeeds { "succeeds" } else { "fails" }));
                 controllers::end_job(&self.host, &job, succeeds, FIRST_VERSION);
+                self.may_swap |= succeeds && controllers::fetches(&job);
+                if succeeds && controllers::swaps(&job) {
+                    assert!(std::mem::take(&mut self.may_swap), "etcd's data is replaced a second time");
+                }
             }
         }
         controllers::run(&self.host);
@@ -312,7 +322,7 @@ impl Simulation {
             let spare = self.volumes.get(&ordinal).filter(|_| ordinal > 0 && needs_only_the_first);
             self.given_up.extend(spare.map(|volume| volume.pv.clone()));
         }
-        for job in self.host.api.list(JOB).into_iter().filter(controllers::replaces_data) {
+        for job in self.host.api.list(JOB).into_iter().filter(controllers::fetches) {
             let text = job["spec"].to_string();
             let request = self.replacements.iter_mut().find(|(file, _)| text.contains(file.as_str()));
             let Some((file, jobs)) = request else { panic!("nobody asked for the Job {}", job.name()) };

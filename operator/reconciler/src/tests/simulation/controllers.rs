@@ -111,9 +111,14 @@ fn start_etcd_anew(host: &Host) {
     host.etcd.0.lock().members = [(0, false)].into();
 }
 
-/// Whether a Job puts other data in the place of etcd's.
-pub fn replaces_data(job: &Value) -> bool {
-    job.items("spec.template.spec.containers").iter().any(|container| container["name"] == "swap")
+/// Whether a Job puts a backup's data on etcd's PV.
+pub fn fetches(job: &Value) -> bool {
+    job["spec"].to_string().contains("Fetch")
+}
+
+/// Whether a Job puts the fetched data in the place of etcd's own.
+pub fn swaps(job: &Value) -> bool {
+    job["spec"].to_string().contains("Swap")
 }
 
 /// The Jobs that have not ended.
@@ -136,7 +141,7 @@ pub fn end_job(host: &Host, job: &Value, succeeds: bool, version: &str) {
     pod.set("status", json!({"phase": phase, "containerStatuses": [transfer]}));
     host.api.put(&POD.of(job), pod);
     host.api.put(&JOB.of(job), json!({"status": {"conditions": [{"type": condition, "status": "True"}]}}));
-    if succeeds && replaces_data(job) {
+    if succeeds && swaps(job) {
         start_etcd_anew(host);
     }
 }

@@ -166,7 +166,10 @@ impl World {
             });
             host.put(&POD.of(&pod), json!({"spec": {"nodeName": "node1"}, "status": status}));
         }
-        let owned_by = |resource: Resource, owner: &Value| json!({"ownerReferences": [resource.owner(owner.name(), owner.uid(), true)]});
+        let owned_by = |resource: Resource, owner: &Value| {
+            let reference = resource.owner(owner.name(), owner.uid(), true);
+            json!({"ownerReferences": [reference]})
+        };
         for pvc in host.list(PVC) {
             let name = format!("pv-{}", pvc.annotation(names::UID).unwrap_or_default());
             let size = pvc.at("spec.resources.requests");

@@ -180,17 +180,17 @@ impl FakeApi {
         let mut storage = self.storage.lock();
         let selection = || Selection::new(place.clone(), parameter("labelSelector"), parameter("fieldSelector"));
         let reply = match verb {
+            "POST" if path.ends_with("/binding") => storage.bind(&place, &body)?,
+            "POST" if path.ends_with("/token") => {
+                let token = format!("{} for {}", storage.get(&place)?.name(), body.text("spec.boundObjectRef.uid"));
+                json!({"status": {"token": token}})
+            }
             "WATCH" => return Ok(storage.watch(selection(), parameter("resourceVersion").parse().unwrap_or_default())),
             "LIST" => {
                 let metadata = json!({"resourceVersion": storage.revision().to_string()});
                 json!({"apiVersion": "v1", "kind": "List", "metadata": metadata, "items": storage.list(&selection())})
             }
             "GET" => storage.get(&place)?,
-            "POST" if path.ends_with("/binding") => storage.bind(&place, &body)?,
-            "POST" if path.ends_with("/token") => {
-                let token = format!("{} for {}", storage.get(&place)?.name(), body.text("spec.boundObjectRef.uid"));
-                json!({"status": {"token": token}})
-            }
             "POST" => storage.create(&place, body)?,
             "PUT" | "PATCH" => storage.update(&place, &body, verb == "PUT")?,
             _ if place.name.is_empty() => storage.delete_all(&selection()),

@@ -16,6 +16,7 @@ mod host;
 mod messages;
 mod restores;
 mod rollback;
+mod simulation;
 mod sleep;
 mod spread;
 mod upgrade;

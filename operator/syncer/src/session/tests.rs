@@ -1,3 +1,6 @@
+mod absence;
+mod stories;
+
 use serde_json::{Value, json};
 use sublet_core::kinds::ROUTES;
 use sublet_core::names::TenantId;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::kinds::pod::is_healthy;
 use sublet_core::names;
@@ -15,9 +15,9 @@ use sublet_core::resource::{
 use sublet_runtime::api::Filter;
 use tokio::time::sleep;
 
-use super::Stage;
 use super::deck::Fault;
 use super::load::BYSTANDER;
+use super::{Stage, log};
 use crate::nodes::{NODES, local_host, signal};
 use crate::{OPERATOR_NAMESPACE, within};
 
@@ -91,10 +91,10 @@ impl Stage {
             Fault::ExpireWatches => Box::pin(self.expire_watches()).await?,
             Fault::StopNode => self.stop_node(roll).await?,
             Fault::DeletePodCopy => self.delete_pod_copy(roll).await?,
-            Fault::DeleteConfigMapCopy => self.delete_copy(CONFIG_MAP, roll).await.map(drop)?,
-            Fault::DeleteSecretCopy => self.delete_copy(SECRET, roll).await.map(drop)?,
-            Fault::DeleteServiceCopy => self.delete_copy(SERVICE, roll).await.map(drop)?,
-            Fault::DeleteBudgetMirror => self.delete_mirror().await?,
+            Fault::DeleteConfigMapCopy => self.delete_copy(CONFIG_MAP, roll).await?,
+            Fault::DeleteSecretCopy => self.delete_copy(SECRET, roll).await?,
+            Fault::DeleteServiceCopy => self.delete_copy(SERVICE, roll).await?,
+            Fault::DeleteBudgetMirror => self.delete_mirror(roll).await?,
             Fault::DeleteStatefulSet => {
                 self.replace(Part::ControlPlane, Some(STATEFUL_SET.keyed(&tenant.address.key)), roll).await?;
             }
@@ -152,6 +152,7 @@ impl Stage {
         if would_back_off(pod, container)? {
             return self.replace(part, None, roll).await.map(|()| part.deletion());
         }
+        log(&format!("  killing {container} of {}", pod.name()));
         signal(pod, container, "KILL").await?;
         self.await_comeback(part, pods.len(), status(pod, container)?.at("containerID")).await;
         Ok(fault)
@@ -170,6 +171,7 @@ impl Stage {
     async fn delete(&self, address: &Address) -> Result<()> {
         let host = &self.tenant.host;
         let object = host.get(address).await?;
+        log(&format!("  deleting {address}"));
         host.api.delete(address, object.uid(), None).await?.context("it went by itself").map(drop)
     }
 
@@ -179,6 +181,7 @@ impl Stage {
         let manner = if self.short || roll.is_multiple_of(2) { "reset" } else { "drop" };
         let seconds = if !self.short && roll.is_multiple_of(7) { LONG_CUT_SECONDS } else { 1 + roll % 3 };
         let (node, container) = (pod.text("spec.nodeName"), status(pod, "syncer")?.text("containerID"));
+        log(&format!("  cutting {} off for {seconds} s: {manner}", pod.name()));
         local_host(&["cut", node, container, manner, &seconds.to_string(), &addresses.join(",")]).await.map(drop)
     }
 
@@ -206,6 +209,7 @@ impl Stage {
     async fn stop_node(&self, roll: u16) -> Result<()> {
         let node = *pick(&NODES, roll)?;
         self.witness.lock().outage(node, Timestamp::MAX);
+        log(&format!("  stopping {node}"));
         let stopped = local_host(&["stop-node", node]).await;
         sleep(Duration::from_secs(5 + u64::from(roll / 3 % 30))).await;
         let started = local_host(&["start-node", node]).await;
@@ -221,28 +225,32 @@ impl Stage {
         let copy = pick(&copies, roll / 2)?;
         self.witness.lock().condemn(copy.annotation(names::UID).unwrap_or_default());
         let grace = roll.is_multiple_of(2).then_some(0);
+        log(&format!("  deleting {} with the grace period {grace:?}", POD.of(copy)));
         host.api.delete(&POD.of(copy), copy.uid(), grace).await?.context("it went by itself").map(drop)
     }
 
     /// Tokens, Service links and reservations count as copies here.
-    async fn delete_copy(&self, resource: Resource, roll: u16) -> Result<Address> {
+    async fn delete_copy(&self, resource: Resource, roll: u16) -> Result<()> {
         let copies = self.tenant.host.api.list(resource, &self.tenant.id, Filter::labels(&self.copies())).await?;
-        let address = resource.of(pick(&copies, roll)?);
-        self.delete(&address).await?;
-        Ok(address)
+        self.delete(&resource.of(pick(&copies, roll)?)).await
     }
 
-    async fn delete_mirror(&self) -> Result<()> {
-        let (host, labels) = (&self.tenant.host, self.copies());
-        self.witness.lock().mirror_is_gone();
-        let deleted = self.delete_copy(PDB, 0).await;
-        let back = within(COMEBACK, "the mirror is back", async || {
-            ensure!(!host.api.list(PDB, &self.tenant.id, Filter::labels(&labels)).await?.is_empty());
-            Ok(())
-        });
-        if back.await.is_ok() {
-            self.witness.lock().mirror_is_back();
+    /// The budget must hold whether the host deletes the mirror, keeps it for a finalizer, or refuses.
+    async fn delete_mirror(&self, roll: u16) -> Result<()> {
+        let api = &self.tenant.host.api;
+        let mirrors = api.list(PDB, &self.tenant.id, Filter::labels(&self.copies())).await?;
+        let mirror = pick(&mirrors, roll / 2)?;
+        let address = PDB.of(mirror);
+        match api.delete(&address, mirror.uid(), None).await {
+            Ok(None) => bail!("it went by itself"),
+            Ok(Some(_)) => log(&format!("  deleted {address}")),
+            Err(error) => log(&format!("  asked for the deletion of {address}: {error}")),
         }
-        deleted.map(drop)
+        if roll.is_multiple_of(2) {
+            let patch = json!({"metadata": {"uid": mirror.uid(), "finalizers": null}});
+            let outcome = api.merge(&address, &patch).await.map_or_else(|error| error.to_string(), |_| "done".into());
+            log(&format!("  removing the finalizers of {address}: {outcome}"));
+        }
+        Ok(())
     }
 }

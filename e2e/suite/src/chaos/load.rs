@@ -104,7 +104,7 @@ impl Stage {
         let reply = self.api.create(&address, &address.object(fields)).await;
         let mut ledger = self.ledger.lock();
         ledger.writes.count(reply.is_ok());
-        ledger.present.insert(address, reply?.pick(&["metadata.uid", "data"]));
+        ledger.present.insert(address, reply?.pick(&["metadata.uid", "metadata.creationTimestamp", "data"]));
         Ok(())
     }
 

@@ -61,6 +61,10 @@ struct Stage {
     ledger: Mutex<Ledger>,
 }
 
+fn log(text: &str) {
+    println!("{:.1} {text}", jiff::Timestamp::now());
+}
+
 /// The run as a command. An interrupt ends the faults early, so that each is still undone.
 pub async fn command(arguments: Arguments) -> Result<()> {
     let interrupted = CancellationToken::new();
@@ -71,16 +75,16 @@ pub async fn command(arguments: Arguments) -> Result<()> {
             cancel.cancel();
         }
     }));
-    let report = Box::pin(run(&arguments, &interrupted, |line| println!("{line}"))).await?;
+    let report = Box::pin(run(&arguments, &interrupted)).await?;
     println!("\n{report}");
     ensure!(report.is_clean(), "the run found violations");
     Ok(())
 }
 
 /// Creates a tenant, injects the faults, checks, and deletes the tenant.
-pub async fn run(arguments: &Arguments, interrupted: &CancellationToken, progress: impl Fn(&str)) -> Result<Report> {
+pub async fn run(arguments: &Arguments, interrupted: &CancellationToken) -> Result<Report> {
     let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
-    progress(&format!("Seed {seed}. Creating a tenant and its workloads"));
+    log(&format!("Seed {seed}. Creating a tenant and its workloads"));
     let stage = Box::pin(Stage::new(arguments.short)).await?;
     let healthy = stage.tenant.host.healthy().await?;
     let _watches = (stage.watch(POD, Witness::see_pod).await?, stage.watch(PVC, Witness::see_claim).await?);
@@ -88,7 +92,7 @@ pub async fn run(arguments: &Arguments, interrupted: &CancellationToken, progres
     let mut report = Report { seed, ..Report::default() };
     let calm = CancellationToken::new();
     let faults = async {
-        stage.storm(arguments.faults, interrupted, &mut report, &progress).await;
+        stage.storm(arguments.faults, interrupted, &mut report).await;
         calm.cancel();
     };
     tokio::join!(Box::pin(faults), Box::pin(stage.load(&calm)));
@@ -100,7 +104,7 @@ pub async fn run(arguments: &Arguments, interrupted: &CancellationToken, progres
     }
     ensure!(!interrupted.is_cancelled(), "interrupted after {} faults", report.faults());
 
-    progress("Waiting for both sides to settle");
+    log("Waiting for both sides to settle");
     report.violations.extend(Box::pin(stage.check()).await);
     if let Err(error) = stage.tenant.host.until_recovered(&healthy).await {
         report.violations.insert((Invariant::Recovery, format!("{error:#}")));
@@ -141,15 +145,21 @@ impl Stage {
         Ok(task)
     }
 
+    async fn play(&self, fault: Fault, roll: u16) -> (Fault, Result<Fault>) {
+        let number = self.witness.lock().begin(fault);
+        let result = Box::pin(self.inject(fault, roll)).await;
+        self.witness.lock().end(number, result.is_ok());
+        (fault, result)
+    }
+
     /// No fault is ever cancelled: each is bounded, and undoes itself before it returns.
-    async fn storm(&self, faults: u32, interrupted: &CancellationToken, report: &mut Report, progress: &impl Fn(&str)) {
+    async fn storm(&self, faults: u32, interrupted: &CancellationToken, report: &mut Report) {
         let (began, limit) = (Instant::now(), Duration::from_mins(2) + PACE * 3 * faults);
         let wanted = usize::try_from(faults).unwrap_or(usize::MAX);
         let mut deck = Deck::new(report.seed, self.short);
         let mut outstanding: FuturesUnordered<LocalBoxFuture<'_, (Fault, Result<Fault>)>> = FuturesUnordered::new();
         let mut pace = interval(PACE);
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let log = |text: String| progress(&format!("{:.0} {text}", jiff::Timestamp::now()));
         loop {
             let more =
                 report.faults() + outstanding.len() < wanted && began.elapsed() < limit && !interrupted.is_cancelled();
@@ -159,18 +169,18 @@ impl Stage {
                     match result {
                         Ok(done) => {
                             *report.injected.entry(done).or_default() += 1;
-                            log(format!("  over: {done} ({} of {wanted})", report.faults()));
+                            log(&format!("  over: {done} ({} of {wanted})", report.faults()));
                         }
                         Err(error) => {
                             report.missed += 1;
-                            log(format!("  missed: {drawn}: {error:#}"));
+                            log(&format!("  missed: {drawn}: {error:#}"));
                         }
                     }
                 }
                 _ = pace.tick(), if more => {
                     if let Some((drawn, roll)) = deck.draw(Instant::now()) {
-                        log(drawn.to_string());
-                        outstanding.push(self.inject(drawn, roll).map(move |result| (drawn, result)).boxed_local());
+                        log(&drawn.to_string());
+                        outstanding.push(self.play(drawn, roll).boxed_local());
                     }
                 }
                 else => break,

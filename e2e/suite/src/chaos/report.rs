@@ -54,8 +54,6 @@ pub struct Report {
     pub missed: usize,
     pub writes: Tally,
     pub evictions: Tally,
-    /// Evictions that went over the budget while a fault had deleted its mirror.
-    pub unjudged: usize,
     pub violations: BTreeSet<Violation>,
 }
 
@@ -71,7 +69,7 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { seed, missed, writes, evictions, unjudged, .. } = self;
+        let Self { seed, missed, writes, evictions, .. } = self;
         let (faults, seconds) = (self.faults(), self.took.as_secs());
         writeln!(f, "Seed {seed}: {faults} faults in {seconds} s. Another {missed} found no target.")?;
         for (fault, count) in &self.injected {
@@ -79,7 +77,6 @@ impl fmt::Display for Report {
         }
         writeln!(f, "The tenant acknowledged {} of {} writes.", writes.granted, writes.asked)?;
         writeln!(f, "The host granted {} of {} evictions.", evictions.granted, evictions.asked)?;
-        writeln!(f, "Evictions over budget while a fault had deleted the budget's mirror: {unjudged}.")?;
         write!(f, "Violations: {}", self.violations.len())?;
         for (invariant, title) in TITLES {
             let found: Vec<_> = self.violations.iter().filter(|(broken, _)| *broken == invariant).collect();

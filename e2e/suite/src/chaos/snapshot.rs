@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use sublet_core::json::{Json, contains};
+use sublet_core::json::{Json, contains, without_nulls};
 use sublet_core::kinds::pod::{is_finished, is_healthy};
 use sublet_core::names::{self, HostName};
 use sublet_core::resource::{Address, CONFIG_MAP, PDB, POD, PV, PVC, Resource, SECRET, SERVICE};
@@ -28,6 +28,8 @@ const REFERENCES: [(Resource, &str); 5] = [
     (SECRET, "spec.volumes[].secret.secretName"),
     (SECRET, "spec.volumes[].projected.sources[].secret.name"),
 ];
+/// What tells when an object was made, and what holds it.
+const HISTORY: [&str; 3] = ["creationTimestamp", "deletionTimestamp", "finalizers"];
 
 #[derive(Default)]
 pub struct Snapshot {
@@ -51,8 +53,11 @@ impl Snapshot {
         let mut found = Vec::new();
         for (address, written) in ledger.present.iter().filter(|(_, written)| !is_condemned(written.uid())) {
             match self.tenant.get(address) {
-                None => found.push(format!("{address} is gone")),
-                Some(held) if !contains(held, written) => found.push(format!("{address} lacks what was written")),
+                None => found.push(format!("{address} is gone: it had {}", written["metadata"])),
+                Some(held) if !contains(held, written) => {
+                    let lacking = sublet_core::json::difference(held, written).unwrap_or_default();
+                    found.push(format!("{address} lacks what was written: {}", without_nulls(lacking)));
+                }
                 Some(_) => {}
             }
         }
@@ -78,9 +83,9 @@ impl Snapshot {
             let original = original_key(held).and_then(|key| self.tenant.get(&address.resource.keyed(&key)));
             let stands_beside = matches!(held.label(names::ROLE), Some("token" | "links"));
             if !stands_beside && original.is_none_or(|original| !is_copy_of(held, original)) {
-                found.push(format!("the host's {address} has no original"));
+                found.push(format!("the host's {address} has no original: {}", held["metadata"].pick(&HISTORY)));
             } else if is_on_demand(address.resource) && !needed.contains(address) {
-                found.push(format!("no pod uses the host's {address}"));
+                found.push(format!("no pod uses the host's {address}: {}", held["metadata"].pick(&HISTORY)));
             }
         }
         for (address, volume) in of_kind(&self.tenant, PV) {
@@ -116,7 +121,13 @@ impl Snapshot {
 
 fn difference(resource: Resource, paths: &[&str], original: &Value, copy: Option<&Value>) -> Option<String> {
     if original.is_terminating() || copy.is_some_and(Json::is_terminating) {
-        let state = |object: &Value| object.pick(&["metadata.deletionGracePeriodSeconds", "status.phase"]);
+        let paths = [
+            "metadata.deletionTimestamp",
+            "metadata.deletionGracePeriodSeconds",
+            "metadata.finalizers",
+            "status.phase",
+        ];
+        let state = |object: &Value| object.pick(&paths);
         return Some(format!(
             "is still terminating: {}, with the copy {}",
             state(original),
@@ -127,7 +138,9 @@ fn difference(resource: Resource, paths: &[&str], original: &Value, copy: Option
         return (!is_on_demand(resource) && !is_finished(original)).then(|| "has no copy".into());
     };
     if let Some(path) = paths.iter().find(|path| original.each(path) != copy.each(path)) {
-        return Some(format!("differs from its copy in {path}"));
+        let [ours, theirs] =
+            [original, copy].map(|object| format!("{:.200}", serde_json::json!(object.each(path)).to_string()));
+        return Some(format!("has {ours} in {path}, and its copy {theirs}"));
     }
     let at_rest = match resource.kind {
         "Pod" => is_healthy(original) && is_healthy(copy),

@@ -1,6 +1,6 @@
 //! Judges each pod and claim that leaves the host, as it leaves: who asked for that, and whether the budget held.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -9,12 +9,15 @@ use sublet_core::json::Json;
 use sublet_core::kinds::pod::is_healthy;
 use sublet_core::names;
 
+use super::deck::Fault;
 use super::load::FLOOR;
-use super::report::{Invariant, Report, Tally, Violation};
+use super::report::{Invariant, Report, Tally};
 use crate::disruption::APP;
 
 /// How far a budget's status may lag behind its pods, as it does on a plain cluster.
 const LAG: Duration = Duration::from_secs(3);
+/// A violation names the faults that ended this many seconds before it, too: what they broke may not be back yet.
+const AFTERMATH_SECONDS: i64 = 15;
 
 /// Takes in a copy, and whether it has been removed.
 pub type See = fn(&mut Witness, &Value, bool);
@@ -27,8 +30,10 @@ pub struct Witness {
     asked: HashMap<String, Instant>,
     /// When each node that was stopped came back.
     outages: HashMap<String, Timestamp>,
-    mirror_gone: bool,
-    mirror_back: Option<Instant>,
+    /// Each fault, with when it began and ended.
+    faults: Vec<(Fault, Timestamp, Timestamp)>,
+    /// For each original, the host's answers to the requests for its eviction.
+    answers: HashMap<String, Vec<String>>,
     /// The restart count of each copy that has run, by its own UID.
     running: HashMap<String, i64>,
     /// The healthy copies under the budget, by their own UID.
@@ -36,8 +41,8 @@ pub struct Witness {
     /// When one of those was lost to anything but an eviction.
     losses: Vec<Instant>,
     evictions: Tally,
-    unjudged: usize,
-    violations: BTreeSet<Violation>,
+    /// The first finding about each subject, which for a copy is its original's UID.
+    violations: BTreeMap<(Invariant, String), String>,
 }
 
 fn original(copy: &Value) -> &str {
@@ -57,12 +62,14 @@ impl Witness {
         self.outages.insert(node.to_owned(), until);
     }
 
-    pub fn mirror_is_gone(&mut self) {
-        self.mirror_gone = true;
+    /// Returns the number for [`Self::end`].
+    pub fn begin(&mut self, fault: Fault) -> usize {
+        self.faults.push((fault, Timestamp::now(), Timestamp::MAX));
+        self.faults.len() - 1
     }
 
-    pub fn mirror_is_back(&mut self) {
-        (self.mirror_gone, self.mirror_back) = (false, Some(Instant::now()));
+    pub fn end(&mut self, number: usize, injected: bool) {
+        self.faults[number].2 = if injected { Timestamp::now() } else { Timestamp::MIN };
     }
 
     pub fn ask(&mut self, copy: &Value) {
@@ -72,6 +79,8 @@ impl Witness {
     /// Only a refusal by the tenant's own budget proves that the pod stays. After any other, it may have been evicted.
     pub fn hear(&mut self, copy: &Value, refusal: Option<&str>) {
         self.evictions.count(refusal.is_none());
+        let answer = format!("{} {}", Timestamp::now().strftime("%T"), refusal.unwrap_or("granted"));
+        self.answers.entry(original(copy).to_owned()).or_default().push(answer);
         if refusal.is_some_and(|why| why.contains("VirtualCluster") && why.contains("would violate")) {
             self.asked.remove(original(copy));
         }
@@ -118,22 +127,38 @@ impl Witness {
         if left + self.losses.iter().filter(|lost| **lost + LAG >= asked).count() >= FLOOR {
             return;
         }
-        // With the mirror deleted, nothing guards a pod while the operator or the tenant is away too.
-        if self.mirror_gone || self.mirror_back >= Some(asked) {
-            self.unjudged += 1;
-        } else {
-            self.blame(Invariant::Budgets, copy, &format!("was evicted, which left {left} of the {FLOOR} needed"));
-        }
+        let waited = asked.elapsed();
+        let what = format!("was evicted {waited:.1?} after the request, which left {left} of the {FLOOR} needed");
+        self.blame(Invariant::Budgets, copy, &what);
     }
 
     fn blame(&mut self, invariant: Invariant, copy: &Value, what: &str) {
-        let when = copy.time("metadata.deletionTimestamp").unwrap_or_else(Timestamp::now);
-        self.violations.insert((invariant, format!("at about {when:.0}, the copy {} {what}", copy.name())));
+        let state = copy.pick(&["metadata.uid", "metadata.creationTimestamp", "spec.nodeName"]);
+        self.record(invariant, original(copy), &format!("the copy {} {what}: {state}", copy.name()));
+    }
+
+    /// Notes a violation with its time and the faults in force.
+    pub fn record(&mut self, invariant: Invariant, subject: &str, what: &str) {
+        let now = Timestamp::now();
+        let mut lines = vec![format!("at {now:.1}, {what}")];
+        for (fault, began, ended) in &self.faults {
+            if ended.as_second() + AFTERMATH_SECONDS >= now.as_second() {
+                let end = if *ended > now { "now".to_owned() } else { ended.strftime("%T").to_string() };
+                lines.push(format!("fault: {fault}, from {} until {end}", began.strftime("%T")));
+            }
+        }
+        self.violations.entry((invariant, subject.to_owned())).or_insert(lines.join("\n      "));
     }
 
     pub fn testify(&self, report: &mut Report) {
-        (report.evictions, report.unjudged) = (self.evictions, self.unjudged);
-        report.violations.extend(self.violations.iter().cloned());
+        report.evictions = self.evictions;
+        for ((invariant, subject), what) in &self.violations {
+            // The answer to an eviction can arrive after the watch has shown its effect.
+            let answers = self.answers.get(subject).into_iter().flatten().rev().take(3);
+            let mut lines = vec![what.clone()];
+            lines.extend(answers.map(|answer| format!("eviction: {answer}")));
+            report.violations.insert((*invariant, lines.join("\n      ")));
+        }
     }
 }
 
@@ -161,7 +186,7 @@ mod tests {
             witness.see_pod(&copy(name), false);
         }
         events(&mut witness);
-        witness.violations.iter().map(|(invariant, _)| *invariant).collect()
+        witness.violations.keys().map(|(invariant, _)| *invariant).collect()
     }
 
     fn evict(witness: &mut Witness, name: &str) {
@@ -195,6 +220,22 @@ mod tests {
             witness.see_pod(&copy("b"), true);
         };
         assert!(broken(race).is_empty());
+    }
+
+    #[test]
+    fn an_eviction_over_budget_is_a_violation_that_names_the_faults_in_force() {
+        let (mut witness, mut report) = (Witness::default(), Report::default());
+        let missed = witness.begin(Fault::KillEtcd);
+        witness.end(missed, false);
+        witness.begin(Fault::DeleteBudgetMirror);
+        witness.see_pod(&copy("a"), false);
+        evict(&mut witness, "a");
+        witness.hear(&copy("a"), None);
+        witness.testify(&mut report);
+        let (invariant, what) = report.violations.first().unwrap();
+        assert_eq!(*invariant, Invariant::Budgets);
+        assert!(what.contains("delete-budget-mirror") && what.contains("granted"), "{what}");
+        assert!(!what.contains("kill-etcd"), "{what}");
     }
 
     #[test]

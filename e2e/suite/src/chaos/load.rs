@@ -14,6 +14,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::Stage;
+use super::records::{Records, WRITER};
 use super::report::Tally;
 use crate::disruption::{APP, APP_LABEL, idle, protect, until_allows};
 
@@ -34,6 +35,8 @@ pub struct Ledger {
     pub present: BTreeMap<Address, Value>,
     pub deleted: BTreeSet<Address>,
     pub writes: Tally,
+    /// What each PVC, by its UID, must hold.
+    pub records: BTreeMap<String, Records>,
 }
 
 fn claim_spec() -> Value {
@@ -70,12 +73,13 @@ impl Stage {
             self.create(resource, BYSTANDER, json!({})).await?;
         }
         self.create(POD, BYSTANDER, mounting(BYSTANDER, BYSTANDER)).await?;
+        let writer = json!({"command": ["sh", "-c", WRITER], "volumeMounts": [{"name": "data", "mountPath": "/data"}]});
         let spec = json!({
             "replicas": REPLICAS,
             "serviceName": APP,
             "podManagementPolicy": "Parallel",
             "selector": {"matchLabels": {"app": APP}},
-            "template": idle(&json!({"container": {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}})),
+            "template": idle(&json!({"container": writer})),
             "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": claim_spec()}],
         });
         space.create(STATEFUL_SET, APP, json!({"spec": spec})).await?;
@@ -96,6 +100,7 @@ impl Stage {
             Box::pin(every(2000, calm, async |serial| self.turn(SERVICE, serial, service.clone()).await)),
             Box::pin(every(5000, calm, async |serial| self.turn(PVC, serial, claim.clone()).await)),
             Box::pin(every(2000, calm, async |serial| self.evict(serial).await)),
+            Box::pin(every(2000, calm, async |_| self.note_records().await)),
         );
     }
 

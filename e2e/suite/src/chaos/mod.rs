@@ -4,6 +4,7 @@ mod checks;
 mod deck;
 mod faults;
 mod load;
+mod records;
 mod report;
 mod snapshot;
 mod witness;
@@ -106,6 +107,9 @@ pub async fn run(arguments: &Arguments, interrupted: &CancellationToken) -> Resu
 
     log("Waiting for both sides to settle");
     report.violations.extend(Box::pin(stage.check()).await);
+    let (records, missing) = stage.read_back(&stage.tenant).await;
+    report.records = records;
+    report.violations.extend(missing);
     if let Err(error) = stage.tenant.host.until_recovered(&healthy).await {
         report.violations.insert((Invariant::Recovery, format!("{error:#}")));
     }

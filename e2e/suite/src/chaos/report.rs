@@ -9,6 +9,7 @@ use super::deck::Fault;
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Invariant {
     Writes,
+    Volumes,
     Claims,
     Pods,
     Budgets,
@@ -18,8 +19,9 @@ pub enum Invariant {
     Recovery,
 }
 
-const TITLES: [(Invariant, &str); 8] = [
+const TITLES: [(Invariant, &str); 9] = [
     (Invariant::Writes, "Every acknowledged write is there"),
+    (Invariant::Volumes, "Every record is on its volume"),
     (Invariant::Claims, "No claim was wrongly deleted"),
     (Invariant::Pods, "No running pod was wrongly deleted"),
     (Invariant::Budgets, "No budget was broken"),
@@ -54,6 +56,8 @@ pub struct Report {
     pub missed: usize,
     pub writes: Tally,
     pub evictions: Tally,
+    /// How many records were looked for on the volumes.
+    pub records: usize,
     pub violations: BTreeSet<Violation>,
 }
 
@@ -69,7 +73,7 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { seed, missed, writes, evictions, .. } = self;
+        let Self { seed, missed, writes, evictions, records, .. } = self;
         let (faults, seconds) = (self.faults(), self.took.as_secs());
         writeln!(f, "Seed {seed}: {faults} faults in {seconds} s. Another {missed} found no target.")?;
         for (fault, count) in &self.injected {
@@ -77,6 +81,7 @@ impl fmt::Display for Report {
         }
         writeln!(f, "The tenant acknowledged {} of {} writes.", writes.granted, writes.asked)?;
         writeln!(f, "The host granted {} of {} evictions.", evictions.granted, evictions.asked)?;
+        writeln!(f, "{records} records were looked for on the volumes.")?;
         write!(f, "Violations: {}", self.violations.len())?;
         for (invariant, title) in TITLES {
             let found: Vec<_> = self.violations.iter().filter(|(broken, _)| *broken == invariant).collect();

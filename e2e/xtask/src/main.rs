@@ -64,7 +64,7 @@ enum Task {
     },
     /// Injects seeded faults into a tenant under load, and checks that nothing was lost
     Chaos {
-        /// Passed on to `scenario chaos`: --seed N, --faults N (default 500), --short
+        /// Passed on to `scenario chaos`: --seed N, --faults N (default 500), --replicas 1|3, --short
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },

@@ -10,9 +10,10 @@ use sublet_runtime::api::Filter;
 use tokio::time::sleep;
 
 use super::Stage;
+use super::faults::Part;
 use super::report::{Invariant, Violation};
 use super::snapshot::{COMPARED, Snapshot};
-use crate::within;
+use crate::{eventually, metrics, within};
 
 /// A watch whose peer vanished is renewed after two minutes, and a kubelet may then back off for as long again.
 const SETTLING: Duration = Duration::from_mins(5);
@@ -44,8 +45,13 @@ impl Stage {
         found.extend(snapshot.disagreements());
         let host = &self.tenant.host;
         let cluster = host.get(&self.tenant.address).await?;
-        if !cluster.is_condition_true("Ready") {
-            found.push((Invariant::Recovery, format!("the tenant is not Ready: {}", cluster.at("status.conditions"))));
+        for kind in ["Ready"].into_iter().chain((self.replicas > 1).then_some("HighlyAvailable")) {
+            if !cluster.is_condition_true(kind) {
+                found.push((
+                    Invariant::Recovery,
+                    format!("the tenant is not {kind}: {}", cluster.at("status.conditions")),
+                ));
+            }
         }
         for address in self.operator_objects() {
             if host.api.get(&address).await?.is_none() {
@@ -74,13 +80,28 @@ impl Stage {
         Ok(snapshot)
     }
 
+    /// How many writes the leader and any standby have made. Leases are left out: they are renewed for ever.
+    async fn syncers_writes(&self) -> Result<f64> {
+        const WRITES: &str = "sublet_syncer_writes_total";
+        let count = eventually("the syncers answer", async || {
+            let (pods, mut writes) = (self.pods(Part::Syncer).await?, 0.0_f64);
+            ensure!(!pods.is_empty(), "none is Ready");
+            for pod in &pods {
+                let text = metrics::scrape(&self.tenant.host, pod).await?;
+                writes += metrics::sum(&text, WRITES, "") - metrics::sum(&text, WRITES, r#"kind="Lease""#);
+            }
+            Ok(writes)
+        });
+        Box::pin(count).await
+    }
+
     /// The syncer's own count also shows writes that change nothing, and those to kinds that are not compared.
     async fn stay_quiet(&self) -> Result<()> {
-        let (before, written) = (self.snapshot().await?, self.tenant.writes().await?);
+        let (before, written) = (self.snapshot().await?, self.syncers_writes().await?);
         sleep(Duration::from_secs(if self.short { 3 } else { 20 })).await;
         let changes = self.snapshot().await?.changes(&before);
         ensure!(changes.is_empty(), "these changed: {}", changes.join(", "));
-        let more = self.tenant.writes().await? - written;
+        let more = self.syncers_writes().await? - written;
         ensure!(more.abs() < 0.5, "the syncer made {more} more");
         Ok(())
     }

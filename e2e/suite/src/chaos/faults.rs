@@ -27,7 +27,7 @@ const COMEBACK: Duration = Duration::from_mins(1);
 const LONG_CUT_SECONDS: u16 = 15;
 
 #[derive(Clone, Copy)]
-enum Part {
+pub(super) enum Part {
     ControlPlane,
     Syncer,
     Operator,
@@ -88,7 +88,7 @@ impl Stage {
                 let service = tenant.host.get(&SERVICE.at("default", "kubernetes")).await?;
                 self.cut(&[service.text("spec.clusterIP")], roll).await?;
             }
-            Fault::ExpireWatches => Box::pin(self.expire_watches()).await?,
+            Fault::ExpireWatches => Box::pin(self.expire_watches(roll)).await?,
             Fault::StopNode => self.stop_node(roll).await?,
             Fault::DeletePodCopy => self.delete_pod_copy(roll).await?,
             Fault::DeleteConfigMapCopy => self.delete_copy(CONFIG_MAP, roll).await?,
@@ -107,9 +107,9 @@ impl Stage {
     }
 
     /// What the operator makes and can make again. The keys, the store's claim and the API's address it cannot.
-    pub(super) fn operator_objects(&self) -> [Address; 8] {
+    pub(super) fn operator_objects(&self) -> Vec<Address> {
         let (Key { namespace, name }, id) = (&self.tenant.address.key, &self.tenant.id);
-        [
+        let mut objects = vec![
             CONFIG_MAP.at(namespace, &format!("{name}-config")),
             SECRET.at(namespace, &format!("{name}-kubeconfig")),
             SERVICE.at(namespace, &format!("{name}-members")),
@@ -118,11 +118,15 @@ impl Stage {
             ROLE_BINDING.at(id, names::REPORT),
             CONFIG_MAP.at(id, names::REPORT),
             LEASE.at(id, names::REPORT),
-        ]
+        ];
+        if self.replicas > 1 {
+            objects.extend([PDB.at(namespace, name), PDB.at(OPERATOR_NAMESPACE, id)]);
+        }
+        objects
     }
 
     /// The healthy pods of a part, on the host.
-    async fn pods(&self, part: Part) -> Result<Vec<Value>> {
+    pub(super) async fn pods(&self, part: Part) -> Result<Vec<Value>> {
         let tenant = &self.tenant;
         let component = |name: &str| format!("{}={},{}={name}", names::TENANT, tenant.id, names::COMPONENT);
         let (namespace, labels) = match part {
@@ -177,7 +181,8 @@ impl Stage {
 
     async fn cut(&self, addresses: &[&str], roll: u16) -> Result<()> {
         let pods = self.pods(Part::Syncer).await?;
-        let pod = pick(&pods, 0)?;
+        // The low bits decide the manner.
+        let pod = pick(&pods, roll / 256)?;
         let manner = if self.short || roll.is_multiple_of(2) { "reset" } else { "drop" };
         let seconds = if !self.short && roll.is_multiple_of(7) { LONG_CUT_SECONDS } else { 1 + roll % 3 };
         let (node, container) = (pod.text("spec.nodeName"), status(pod, "syncer")?.text("containerID"));
@@ -187,18 +192,20 @@ impl Stage {
 
     /// An API server ends its watches cleanly when it is told to stop, and its successor knows no earlier version.
     /// So a syncer that sleeps through the restart resumes each watch, and is told that it has expired.
-    async fn expire_watches(&self) -> Result<()> {
+    /// With three replicas, another API server may still know the version.
+    async fn expire_watches(&self, roll: u16) -> Result<()> {
         const SERVER: &str = "kube-apiserver";
-        if would_back_off(pick(&self.pods(Part::ControlPlane).await?, 0)?, SERVER)? {
-            self.replace(Part::ControlPlane, None, 0).await?;
+        if would_back_off(pick(&self.pods(Part::ControlPlane).await?, roll)?, SERVER)? {
+            self.replace(Part::ControlPlane, None, roll).await?;
         }
         let (planes, syncers) = (self.pods(Part::ControlPlane).await?, self.pods(Part::Syncer).await?);
-        let (plane, syncer) = (pick(&planes, 0)?, pick(&syncers, 0)?);
+        let (plane, syncer) = (pick(&planes, roll)?, pick(&syncers, roll)?);
+        log(&format!("  freezing {} while the API server of {} restarts", syncer.name(), plane.name()));
         let server = status(plane, SERVER)?.at("containerID");
         signal(syncer, "syncer", "STOP").await?;
         let stopped = signal(plane, SERVER, "TERM").await;
         if stopped.is_ok() {
-            self.await_comeback(Part::ControlPlane, 1, server).await;
+            self.await_comeback(Part::ControlPlane, planes.len(), server).await;
         }
         // This fails if the syncer's node has stopped meanwhile, which serves as well.
         let _ = signal(syncer, "syncer", "CONT").await;

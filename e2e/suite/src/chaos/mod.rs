@@ -49,6 +49,13 @@ pub struct Arguments {
     /// Leaves out what takes long to get over: stopped nodes, and cuts that are long or silent.
     #[arg(long)]
     pub short: bool,
+    /// The control plane's replicas. Default: three for an even seed, and one for an odd seed or with --short.
+    #[arg(long, value_name = "1|3", value_parser = parse_replicas)]
+    pub replicas: Option<usize>,
+}
+
+fn parse_replicas(text: &str) -> Result<usize, &'static str> {
+    text.parse::<usize>().ok().filter(|count| matches!(count, 1 | 3)).ok_or("a control plane has 1 or 3 replicas")
 }
 
 /// The tenant under test, and what is known of all that was done to it.
@@ -58,6 +65,7 @@ struct Stage {
     /// The tenant's API, with [`REQUEST_DEADLINE`].
     api: Api,
     short: bool,
+    replicas: usize,
     witness: Arc<Mutex<Witness>>,
     ledger: Mutex<Ledger>,
 }
@@ -84,13 +92,14 @@ pub async fn command(arguments: Arguments) -> Result<()> {
 
 /// Creates a tenant, injects the faults, checks, and deletes the tenant.
 pub async fn run(arguments: &Arguments, interrupted: &CancellationToken) -> Result<Report> {
-    let seed = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
-    log(&format!("Seed {seed}. Creating a tenant and its workloads"));
-    let stage = Box::pin(Stage::new(arguments.short)).await?;
+    let seed: u64 = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
+    let replicas = arguments.replicas.unwrap_or(if seed.is_multiple_of(2) && !arguments.short { 3 } else { 1 });
+    log(&format!("Seed {seed}, replicas: {replicas}. Creating a tenant and its workloads"));
+    let stage = Box::pin(Stage::new(arguments.short, replicas)).await?;
     let healthy = stage.tenant.host.healthy().await?;
     let _watches = (stage.watch(POD, Witness::see_pod).await?, stage.watch(PVC, Witness::see_claim).await?);
 
-    let mut report = Report { seed, ..Report::default() };
+    let mut report = Report { seed, replicas, ..Report::default() };
     let calm = CancellationToken::new();
     let faults = async {
         stage.storm(arguments.faults, interrupted, &mut report).await;
@@ -119,11 +128,15 @@ pub async fn run(arguments: &Arguments, interrupted: &CancellationToken) -> Resu
 }
 
 impl Stage {
-    async fn new(short: bool) -> Result<Self> {
+    async fn new(short: bool, replicas: usize) -> Result<Self> {
         let tenant = Tenant::own("chaos", json!({})).await?;
+        if replicas > 1 {
+            tenant.edit(json!({"controlPlane": {"replicas": replicas}})).await?;
+            tenant.until_holding(&["Ready", "HighlyAvailable"]).await?;
+        }
         let space = tenant.space("chaos").await?;
         let api = tenant.api.clone().with_limits(REQUEST_DEADLINE, 64 << 20);
-        let stage = Self { space, tenant, api, short, witness: Arc::default(), ledger: Mutex::default() };
+        let stage = Self { space, tenant, api, short, replicas, witness: Arc::default(), ledger: Mutex::default() };
         Box::pin(stage.furnish()).await?;
         Ok(stage)
     }

@@ -49,6 +49,7 @@ impl Tally {
 #[derive(Debug, Default)]
 pub struct Report {
     pub seed: u64,
+    pub replicas: usize,
     /// How long the faults took.
     pub took: Duration,
     pub injected: BTreeMap<Fault, usize>,
@@ -73,9 +74,10 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { seed, missed, writes, evictions, records, .. } = self;
+        let Self { seed, replicas, missed, writes, evictions, records, .. } = self;
         let (faults, seconds) = (self.faults(), self.took.as_secs());
-        writeln!(f, "Seed {seed}: {faults} faults in {seconds} s. Another {missed} found no target.")?;
+        writeln!(f, "Seed {seed}, replicas: {replicas}.")?;
+        writeln!(f, "{faults} faults in {seconds} s. Another {missed} found no target.")?;
         for (fault, count) in &self.injected {
             writeln!(f, "  {fault:<36}{count:>5}")?;
         }

@@ -137,7 +137,9 @@ fn difference(resource: Resource, paths: &[&str], original: &Value, copy: Option
     let Some(copy) = copy else {
         return (!is_on_demand(resource) && !is_finished(original)).then(|| "has no copy".into());
     };
-    if let Some(path) = paths.iter().find(|path| original.each(path) != copy.each(path)) {
+    // A mirror has a `minAvailable` whatever the form of its PDB, and that of DNS has a `maxUnavailable`.
+    let mut paths = paths.iter().filter(|path| **path != "spec.minAvailable" || original.has(path));
+    if let Some(path) = paths.find(|path| original.each(path) != copy.each(path)) {
         let [ours, theirs] =
             [original, copy].map(|object| format!("{:.200}", serde_json::json!(object.each(path)).to_string()));
         return Some(format!("has {ours} in {path}, and its copy {theirs}"));

@@ -68,6 +68,22 @@ start_control_plane() {
     --clusterrole system:kubelet-api-admin --user kube-apiserver-kubelet-client >/dev/null
 }
 
+# The recorded process only holds the PID namespace. The API server is its one child.
+signal_api() {
+  local parent
+  parent=$(recorded_pid apiserver) && pkill "-$1" --parent "$parent"
+}
+
+# It thaws the API server itself, so that none stays frozen when the caller dies.
+cmd_freeze-api() {
+  (($# == 1)) || usage
+  [[ $1 =~ ^([1-9]|[1-5][0-9]|60)$ ]] || die "a freeze lasts from 1 to 60 seconds, not '$1'"
+  require_up
+  trap 'signal_api CONT' EXIT
+  signal_api STOP
+  sleep "$1"
+}
+
 control_plane_running() {
   running etcd && running apiserver && running controller-manager && running scheduler && running resolver
 }

@@ -33,6 +33,8 @@ pub enum Fault {
     DeleteStatefulSet,
     DeleteSyncerDeployment,
     DeleteOperatorObject,
+    // This and all that follow are long.
+    FreezeHostApi,
 }
 
 /// What takes one fault at a time.
@@ -48,9 +50,15 @@ enum Lane {
     Pods,
     Mirror,
     Objects,
+    HostApi,
 }
 
 impl Fault {
+    /// Whether the short form leaves it out.
+    fn is_long(self) -> bool {
+        self == Self::StopNode || self >= Self::FreezeHostApi
+    }
+
     fn lanes(self) -> &'static [Lane] {
         match self {
             Self::KillEtcd
@@ -68,6 +76,7 @@ impl Fault {
             Self::DeletePodCopy => &[Lane::Pods],
             Self::DeleteBudgetMirror => &[Lane::Mirror],
             Self::DeleteOperatorObject => &[Lane::Objects],
+            Self::FreezeHostApi => &[Lane::HostApi],
             Self::DeleteConfigMapCopy | Self::DeleteSecretCopy | Self::DeleteServiceCopy => &[],
         }
     }
@@ -87,7 +96,7 @@ impl Lane {
             Self::Syncer | Self::Pods => 6,
             Self::Operator | Self::TenantLink | Self::HostLink => 8,
             Self::ControlPlane | Self::Dns | Self::Mirror => 15,
-            Self::Nodes => 60,
+            Self::Nodes | Self::HostApi => 60,
         })
     }
 }
@@ -111,7 +120,7 @@ impl Deck {
     pub fn draw(&mut self, now: Instant) -> Option<(Fault, u16)> {
         if self.playable(now).is_none() {
             let mut more = Fault::value_variants().to_vec();
-            more.retain(|fault| !(self.cards.contains(fault) || self.short && *fault == Fault::StopNode));
+            more.retain(|fault| !(self.cards.contains(fault) || self.short && fault.is_long()));
             more.shuffle(&mut self.random);
             self.cards.extend(more);
         }
@@ -163,7 +172,8 @@ mod tests {
         assert_ne!(play(1, false), play(2, false));
         let kinds = |short| play(1, short).into_iter().map(|(fault, _)| fault).collect::<BTreeSet<_>>();
         assert_eq!(kinds(false).len(), Fault::value_variants().len());
-        assert_eq!(&kinds(false) - &kinds(true), BTreeSet::from([Fault::StopNode]));
+        assert!(kinds(true).iter().all(|fault| !fault.is_long()));
+        assert_eq!(kinds(true).len(), 21);
     }
 
     #[test]

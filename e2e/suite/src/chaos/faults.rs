@@ -59,6 +59,13 @@ fn would_back_off(pod: &Value, container: &str) -> Result<bool> {
     Ok(status(pod, container)?.int("restartCount") > Some(0))
 }
 
+/// Connections stay open and nothing answers.
+async fn freeze_host_api(roll: u16) -> Result<()> {
+    let seconds = if roll.is_multiple_of(3) { LONG_CUT_SECONDS } else { 2 + roll % 5 };
+    log(&format!("  freezing the host's API server for {seconds} s"));
+    local_host(&["freeze-api", &seconds.to_string()]).await.map(drop)
+}
+
 impl Stage {
     /// Returns the fault that was injected, once it is over. An error means that none was.
     pub(super) async fn inject(&self, fault: Fault, roll: u16) -> Result<Fault> {
@@ -90,6 +97,7 @@ impl Stage {
             }
             Fault::ExpireWatches => Box::pin(self.expire_watches(roll)).await?,
             Fault::StopNode => self.stop_node(roll).await?,
+            Fault::FreezeHostApi => freeze_host_api(roll).await?,
             Fault::DeletePodCopy => self.delete_pod_copy(roll).await?,
             Fault::DeleteConfigMapCopy => self.delete_copy(CONFIG_MAP, roll).await?,
             Fault::DeleteSecretCopy => self.delete_copy(SECRET, roll).await?,

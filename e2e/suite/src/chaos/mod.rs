@@ -46,7 +46,7 @@ pub struct Arguments {
     /// How many faults to inject, at about one a second.
     #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub faults: u32,
-    /// Leaves out what takes long to get over: stopped nodes, and cuts that are long or silent.
+    /// Leaves out what takes long to get over: all but killed processes, deleted objects and brief resets.
     #[arg(long)]
     pub short: bool,
     /// The control plane's replicas. Default: three for an even seed, and one for an odd seed or with --short.
@@ -146,7 +146,7 @@ impl Stage {
         format!("{}={}", names::NAMESPACE, self.space.name)
     }
 
-    /// Shows the witness every change to the copies. The host's API is the one part that no fault touches.
+    /// Shows the witness every change to the copies. The host's API may freeze, but it loses no event.
     async fn watch(&self, resource: Resource, see: witness::See) -> Result<AbortOnDropHandle<()>> {
         let witness = self.witness.clone();
         let listener = move |notice: Notice<'_>| match notice {

@@ -35,6 +35,8 @@ pub enum Fault {
     DeleteOperatorObject,
     // This and all that follow are long.
     FreezeHostApi,
+    DeleteWorkloadNamespace,
+    DeleteEtcdPvc,
 }
 
 /// What takes one fault at a time.
@@ -51,6 +53,8 @@ enum Lane {
     Mirror,
     Objects,
     HostApi,
+    /// For the long operations, whose outcomes the checks could not tell apart.
+    Tenant,
 }
 
 impl Fault {
@@ -77,6 +81,7 @@ impl Fault {
             Self::DeleteBudgetMirror => &[Lane::Mirror],
             Self::DeleteOperatorObject => &[Lane::Objects],
             Self::FreezeHostApi => &[Lane::HostApi],
+            Self::DeleteWorkloadNamespace | Self::DeleteEtcdPvc => &[Lane::Tenant],
             Self::DeleteConfigMapCopy | Self::DeleteSecretCopy | Self::DeleteServiceCopy => &[],
         }
     }
@@ -96,6 +101,7 @@ impl Lane {
             Self::Syncer | Self::Pods => 6,
             Self::Operator | Self::TenantLink | Self::HostLink => 8,
             Self::ControlPlane | Self::Dns | Self::Mirror => 15,
+            Self::Tenant => 30,
             Self::Nodes | Self::HostApi => 60,
         })
     }

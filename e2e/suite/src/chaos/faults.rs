@@ -98,6 +98,8 @@ impl Stage {
             Fault::ExpireWatches => Box::pin(self.expire_watches(roll)).await?,
             Fault::StopNode => self.stop_node(roll).await?,
             Fault::FreezeHostApi => freeze_host_api(roll).await?,
+            Fault::DeleteWorkloadNamespace => self.operate(fault, Box::pin(self.delete_workload_namespace())).await,
+            Fault::DeleteEtcdPvc => self.operate(fault, Box::pin(self.delete_etcd_pvc(roll))).await,
             Fault::DeletePodCopy => self.delete_pod_copy(roll).await?,
             Fault::DeleteConfigMapCopy => self.delete_copy(CONFIG_MAP, roll).await?,
             Fault::DeleteSecretCopy => self.delete_copy(SECRET, roll).await?,

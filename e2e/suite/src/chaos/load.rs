@@ -7,7 +7,7 @@ use anyhow::Result;
 use futures::future::join_all;
 use serde_json::{Value, json};
 use sublet_core::json::{Json, merge};
-use sublet_core::kinds::pod::is_healthy;
+use sublet_core::kinds::pod::{is_finished, is_healthy};
 use sublet_core::resource::{Address, CONFIG_MAP, POD, PVC, Resource, SECRET, SERVICE, STATEFUL_SET};
 use sublet_runtime::api::Filter;
 use tokio::time::sleep;
@@ -101,6 +101,7 @@ impl Stage {
             Box::pin(every(5000, calm, async |serial| self.turn(PVC, serial, claim.clone()).await)),
             Box::pin(every(2000, calm, async |serial| self.evict(serial).await)),
             Box::pin(every(2000, calm, async |_| self.note_records().await)),
+            Box::pin(every(2000, calm, async |_| self.keep_bystander().await)),
         );
     }
 
@@ -110,6 +111,21 @@ impl Stage {
         let mut ledger = self.ledger.lock();
         ledger.writes.count(reply.is_ok());
         ledger.present.insert(address, reply?.pick(&["metadata.uid", "metadata.creationTimestamp", "data"]));
+        Ok(())
+    }
+
+    /// Creates the bystander again once it has rightly gone, since it has no controller.
+    async fn keep_bystander(&self) -> Result<()> {
+        let address = self.space.at(POD, BYSTANDER);
+        let uid = self.ledger.lock().present.get(&address).map(|pod| pod.uid().to_owned()).unwrap_or_default();
+        if !self.witness.lock().is_condemned(&uid) {
+            return Ok(());
+        }
+        match self.api.get(&address).await? {
+            None => self.create(POD, BYSTANDER, mounting(BYSTANDER, BYSTANDER)).await?,
+            Some(pod) if is_finished(&pod) => self.api.delete(&address, pod.uid(), None).await.map(drop)?,
+            Some(_) => {}
+        }
         Ok(())
     }
 
@@ -165,6 +181,10 @@ impl Stage {
     }
 
     async fn evict_copy(&self, copy: &Value) {
+        // Every pod is on its way out, so there is no budget to keep.
+        if self.witness.lock().is_sweeping() {
+            return;
+        }
         self.witness.lock().ask(copy);
         let answer = self.tenant.host.evict(copy, json!({"preconditions": {"uid": copy.uid()}})).await;
         self.witness.lock().hear(copy, answer.err().map(|error| error.to_string()).as_deref());

@@ -2,8 +2,10 @@
 
 mod checks;
 mod deck;
+mod deletions;
 mod faults;
 mod load;
+mod operation;
 mod records;
 mod report;
 mod snapshot;
@@ -68,6 +70,9 @@ struct Stage {
     replicas: usize,
     witness: Arc<Mutex<Witness>>,
     ledger: Mutex<Ledger>,
+    interrupted: CancellationToken,
+    /// Since when no further fault has been due.
+    dealt_at: Mutex<Option<Instant>>,
 }
 
 fn log(text: &str) {
@@ -95,14 +100,14 @@ pub async fn run(arguments: &Arguments, interrupted: &CancellationToken) -> Resu
     let seed: u64 = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
     let replicas = arguments.replicas.unwrap_or(if seed.is_multiple_of(2) && !arguments.short { 3 } else { 1 });
     log(&format!("Seed {seed}, replicas: {replicas}. Creating a tenant and its workloads"));
-    let stage = Box::pin(Stage::new(arguments.short, replicas)).await?;
+    let stage = Box::pin(Stage::new(arguments.short, replicas, interrupted.clone())).await?;
     let healthy = stage.tenant.host.healthy().await?;
     let _watches = (stage.watch(POD, Witness::see_pod).await?, stage.watch(PVC, Witness::see_claim).await?);
 
     let mut report = Report { seed, replicas, ..Report::default() };
     let calm = CancellationToken::new();
     let faults = async {
-        stage.storm(arguments.faults, interrupted, &mut report).await;
+        stage.storm(arguments.faults, &mut report).await;
         calm.cancel();
     };
     tokio::join!(Box::pin(faults), Box::pin(stage.load(&calm)));
@@ -128,7 +133,7 @@ pub async fn run(arguments: &Arguments, interrupted: &CancellationToken) -> Resu
 }
 
 impl Stage {
-    async fn new(short: bool, replicas: usize) -> Result<Self> {
+    async fn new(short: bool, replicas: usize, interrupted: CancellationToken) -> Result<Self> {
         let tenant = Tenant::own("chaos", json!({})).await?;
         if replicas > 1 {
             tenant.edit(json!({"controlPlane": {"replicas": replicas}})).await?;
@@ -136,7 +141,17 @@ impl Stage {
         }
         let space = tenant.space("chaos").await?;
         let api = tenant.api.clone().with_limits(REQUEST_DEADLINE, 64 << 20);
-        let stage = Self { space, tenant, api, short, replicas, witness: Arc::default(), ledger: Mutex::default() };
+        let stage = Self {
+            space,
+            tenant,
+            api,
+            short,
+            replicas,
+            witness: Arc::default(),
+            ledger: Mutex::default(),
+            interrupted,
+            dealt_at: Mutex::default(),
+        };
         Box::pin(stage.furnish()).await?;
         Ok(stage)
     }
@@ -170,7 +185,7 @@ impl Stage {
     }
 
     /// No fault is ever cancelled: each is bounded, and undoes itself before it returns.
-    async fn storm(&self, faults: u32, interrupted: &CancellationToken, report: &mut Report) {
+    async fn storm(&self, faults: u32, report: &mut Report) {
         let (began, limit) = (Instant::now(), Duration::from_mins(2) + PACE * 3 * faults);
         let wanted = usize::try_from(faults).unwrap_or(usize::MAX);
         let mut deck = Deck::new(report.seed, self.short);
@@ -178,8 +193,11 @@ impl Stage {
         let mut pace = interval(PACE);
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let more =
-                report.faults() + outstanding.len() < wanted && began.elapsed() < limit && !interrupted.is_cancelled();
+            let more = report.faults() + outstanding.len() < wanted
+                && began.elapsed() < limit
+                && !self.interrupted.is_cancelled();
+            let dealt_at = *self.dealt_at.lock();
+            *self.dealt_at.lock() = (!more).then(|| dealt_at.unwrap_or_else(Instant::now));
             tokio::select! {
                 Some((drawn, result)) = outstanding.next() => {
                     deck.release(drawn, result.is_ok(), Instant::now());

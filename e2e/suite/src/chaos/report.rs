@@ -15,11 +15,12 @@ pub enum Invariant {
     Budgets,
     Orphans,
     Agreement,
+    Operations,
     Quiet,
     Recovery,
 }
 
-const TITLES: [(Invariant, &str); 9] = [
+const TITLES: [(Invariant, &str); 10] = [
     (Invariant::Writes, "Every acknowledged write is there"),
     (Invariant::Volumes, "Every record is on its volume"),
     (Invariant::Claims, "No claim was wrongly deleted"),
@@ -27,6 +28,7 @@ const TITLES: [(Invariant, &str); 9] = [
     (Invariant::Budgets, "No budget was broken"),
     (Invariant::Orphans, "There is no orphan"),
     (Invariant::Agreement, "Both sides agree"),
+    (Invariant::Operations, "Every long operation has finished"),
     (Invariant::Quiet, "Writes have stopped"),
     (Invariant::Recovery, "Every part has recovered"),
 ];

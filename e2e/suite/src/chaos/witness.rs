@@ -22,8 +22,19 @@ const AFTERMATH_SECONDS: i64 = 15;
 /// Takes in a copy, and whether it has been removed.
 pub type See = fn(&mut Witness, &Value, bool);
 
+/// What left the host during an operation that takes every pod.
+#[derive(Default)]
+pub struct Sweep {
+    takes_pvcs: bool,
+    /// The originals, by UID, of the copies that had run.
+    pub pods: HashSet<String>,
+    /// The names of the PVs that the copies of PVCs had.
+    pub pvs: HashSet<String>,
+}
+
 #[derive(Default)]
 pub struct Witness {
+    sweep: Option<Sweep>,
     /// The originals, by UID, that the load has deleted or whose copies a fault has.
     condemned: HashSet<String>,
     /// For each original, the first request for its eviction that may have taken effect.
@@ -58,6 +69,19 @@ impl Witness {
         self.condemned.contains(uid)
     }
 
+    /// Until [`Self::end_sweep`], every pod's copy may go.
+    pub fn begin_sweep(&mut self, takes_pvcs: bool) {
+        self.sweep = Some(Sweep { takes_pvcs, ..Sweep::default() });
+    }
+
+    pub fn end_sweep(&mut self) -> Sweep {
+        self.sweep.take().unwrap_or_default()
+    }
+
+    pub fn is_sweeping(&self) -> bool {
+        self.sweep.is_some()
+    }
+
     pub fn outage(&mut self, node: &str, until: Timestamp) {
         self.outages.insert(node.to_owned(), until);
     }
@@ -87,13 +111,22 @@ impl Witness {
     }
 
     pub fn see_claim(&mut self, copy: &Value, removed: bool) {
-        if (removed || copy.is_terminating()) && !self.is_condemned(original(copy)) {
+        let leaving = removed || copy.is_terminating();
+        if let Some(sweep) = self.sweep.as_mut().filter(|sweep| leaving && sweep.takes_pvcs) {
+            sweep.pvs.insert(copy.text("spec.volumeName").to_owned());
+            self.condemn(original(copy));
+        }
+        if leaving && !self.is_condemned(original(copy)) {
             self.blame(Invariant::Claims, copy, "was deleted, and nobody asked for that");
         }
     }
 
     pub fn see_pod(&mut self, copy: &Value, removed: bool) {
         let leaving = removed || copy.is_terminating();
+        if let Some(sweep) = self.sweep.as_mut().filter(|_| leaving) {
+            sweep.pods.extend(self.running.contains_key(copy.uid()).then(|| original(copy).to_owned()));
+            self.condemn(original(copy));
+        }
         let condemned = self.is_condemned(original(copy));
         let asked = self.asked.get(original(copy)).copied();
         // Until a copy runs, the syncer is free to replace it.
@@ -236,6 +269,21 @@ mod tests {
         assert_eq!(*invariant, Invariant::Budgets);
         assert!(what.contains("delete-budget-mirror") && what.contains("granted"), "{what}");
         assert!(!what.contains("kill-etcd"), "{what}");
+    }
+
+    #[test]
+    fn a_sweep_excuses_only_what_it_takes_and_only_while_it_lasts() {
+        let swept = |takes_pvcs: bool| {
+            broken(|witness| {
+                witness.begin_sweep(takes_pvcs);
+                witness.see_pod(&copy("a"), true);
+                witness.see_claim(&copy("data"), true);
+                assert_eq!(witness.end_sweep().pods, HashSet::from(["a".to_owned()]));
+                witness.see_pod(&copy("b"), true);
+            })
+        };
+        assert_eq!(swept(true), [Invariant::Pods]);
+        assert_eq!(swept(false), [Invariant::Claims, Invariant::Pods]);
     }
 
     #[test]

@@ -43,6 +43,17 @@ use_minor() {
   PATH=$(kubernetes_prefix "$MINOR")/bin:$PROGRAMS/etcd-${ETCD[$MINOR]}/bin:$PROGRAMS/kube-router/bin:$PATH
 }
 
+# A tenant may skip no minor version, nor be newer than its host.
+cmd_loaded-minors() {
+  local minor=$MINOR minors=() image=$STATE/${NODES[0]}/images/registry.k8s.io_kube-apiserver
+  require_up
+  while [[ -v "ETCD[$minor]" && -e $image:v$(kubernetes_version "$minor") ]]; do
+    minors=("$minor" "${minors[@]}")
+    minor=1.$((${minor#1.} - 1))
+  done
+  echo "${minors[*]}"
+}
+
 cmd_versions() {
   local minor entries=()
   for minor in $(printf '%s\n' "${!ETCD[@]}" | sort); do

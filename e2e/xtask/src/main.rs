@@ -129,6 +129,10 @@ fn chaos(workspace: &Workspace, arguments: &[OsString]) -> Result<()> {
     host.start()?;
     let programs = workspace.programs(Profile::DEV)?;
     install::deploy(&host, &programs)?;
+    if !arguments.iter().any(|argument| argument == "--short") {
+        step("Loading the versions to upgrade from");
+        workspace.local_host("load-minor").args(["1.32", "1.33"]).run()?;
+    }
     step("Injecting faults");
     // In this process's place, so that an interrupt leaves it time to undo its faults.
     let error = host.command(programs.get("scenario")?).arg("chaos").args(arguments).exec();

@@ -22,6 +22,8 @@ impl Stage {
     pub(super) async fn check(&self) -> Vec<Violation> {
         let began = Instant::now();
         loop {
+            // The survey tells of a kubeconfig that is missing.
+            let _ = self.follow_kubeconfig().await;
             let found = self.survey().await.unwrap_or_else(|error| vec![(Invariant::Recovery, format!("{error:#}"))]);
             if found.is_empty() {
                 break;
@@ -33,7 +35,7 @@ impl Stage {
         }
         let quiet = Box::pin(within(Duration::from_mins(1), "writes stop", async || self.stay_quiet().await)).await;
         // A syncer that is stuck would be quiet too.
-        let working = Box::pin(self.tenant.until_syncing()).await;
+        let working = Box::pin(self.client().until_syncing()).await;
         let outcomes = [(Invariant::Quiet, quiet), (Invariant::Recovery, working)];
         outcomes.into_iter().filter_map(|(invariant, held)| Some((invariant, format!("{:#}", held.err()?)))).collect()
     }
@@ -67,14 +69,14 @@ impl Stage {
         let mut snapshot = Snapshot { id: tenant.id.clone(), ..Snapshot::default() };
         for (resource, _) in COMPARED {
             for namespace in namespaces {
-                let originals = self.api.list(resource, namespace, Filter::ALL).await?;
+                let originals = self.api().list(resource, namespace, Filter::ALL).await?;
                 snapshot.tenant.extend(originals.into_iter().map(|original| (resource.of(&original), original)));
             }
             let mut held = tenant.host.api.list(resource, &tenant.id, Filter::ALL).await?;
             held.retain(|held| held.label(names::NAMESPACE).is_none_or(|of| of.is_empty() || namespaces.contains(&of)));
             snapshot.host.extend(held.into_iter().map(|held| (resource.of(&held), held)));
         }
-        let volumes = self.api.list(PV, "", Filter::ALL).await?;
+        let volumes = self.api().list(PV, "", Filter::ALL).await?;
         snapshot.tenant.extend(volumes.into_iter().map(|volume| (PV.of(&volume), volume)));
         snapshot.host.insert(tenant.address.clone(), tenant.host.get(&tenant.address).await?);
         Ok(snapshot)

@@ -37,6 +37,11 @@ pub enum Fault {
     FreezeHostApi,
     DeleteWorkloadNamespace,
     DeleteEtcdPvc,
+    Drain,
+    Sleep,
+    RotateKeys,
+    Upgrade,
+    Restore,
 }
 
 /// What takes one fault at a time.
@@ -55,6 +60,8 @@ enum Lane {
     HostApi,
     /// For the long operations, whose outcomes the checks could not tell apart.
     Tenant,
+    Drains,
+    Keys,
 }
 
 impl Fault {
@@ -81,7 +88,11 @@ impl Fault {
             Self::DeleteBudgetMirror => &[Lane::Mirror],
             Self::DeleteOperatorObject => &[Lane::Objects],
             Self::FreezeHostApi => &[Lane::HostApi],
-            Self::DeleteWorkloadNamespace | Self::DeleteEtcdPvc => &[Lane::Tenant],
+            Self::DeleteWorkloadNamespace | Self::DeleteEtcdPvc | Self::Sleep | Self::Upgrade | Self::Restore => {
+                &[Lane::Tenant]
+            }
+            Self::Drain => &[Lane::Drains],
+            Self::RotateKeys => &[Lane::Keys],
             Self::DeleteConfigMapCopy | Self::DeleteSecretCopy | Self::DeleteServiceCopy => &[],
         }
     }
@@ -103,6 +114,7 @@ impl Lane {
             Self::ControlPlane | Self::Dns | Self::Mirror => 15,
             Self::Tenant => 30,
             Self::Nodes | Self::HostApi => 60,
+            Self::Drains | Self::Keys => 180,
         })
     }
 }

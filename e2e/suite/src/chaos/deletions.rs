@@ -40,7 +40,7 @@ impl Stage {
 
     /// A pod whose copy ran is not started again.
     pub(super) async fn ensure_gone(&self, sweep: &Sweep) -> Result<()> {
-        for pod in self.api.list(POD, &self.space.name, Filter::ALL).await? {
+        for pod in self.api().list(POD, &self.space.name, Filter::ALL).await? {
             ensure!(!sweep.pods.contains(pod.uid()) || is_finished(&pod), "{} has {}", pod.name(), pod["status"]);
         }
         Ok(())
@@ -48,7 +48,7 @@ impl Stage {
 
     /// The tenant's PVCs that are bound to a PV which went.
     async fn swept_pvcs(&self, sweep: &Sweep) -> Result<Vec<Value>> {
-        let mut pvcs = self.api.list(PVC, &self.space.name, Filter::ALL).await?;
+        let mut pvcs = self.api().list(PVC, &self.space.name, Filter::ALL).await?;
         pvcs.retain(|pvc| pvc.has("spec.volumeName") && sweep.pvs.contains(pvc.text("spec.volumeName")));
         Ok(pvcs)
     }
@@ -67,7 +67,7 @@ impl Stage {
 
     /// As a user would: delete the PVC and then its pod, for the StatefulSet to make both again.
     async fn replace_lost(&self, sweep: &Sweep) -> Result<()> {
-        let (api, lost) = (&self.api, self.swept_pvcs(sweep).await?);
+        let (api, lost) = (self.api(), self.swept_pvcs(sweep).await?);
         for pvc in &lost {
             api.delete(&PVC.of(pvc), pvc.uid(), None).await?;
         }

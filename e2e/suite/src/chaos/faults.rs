@@ -100,6 +100,14 @@ impl Stage {
             Fault::FreezeHostApi => freeze_host_api(roll).await?,
             Fault::DeleteWorkloadNamespace => self.operate(fault, Box::pin(self.delete_workload_namespace())).await,
             Fault::DeleteEtcdPvc => self.operate(fault, Box::pin(self.delete_etcd_pvc(roll))).await,
+            Fault::Drain => self.operate(fault, Box::pin(self.drain(roll))).await,
+            Fault::Sleep => self.operate(fault, Box::pin(self.sleep_and_wake(roll))).await,
+            Fault::RotateKeys => self.operate(fault, Box::pin(self.rotate_keys(roll))).await,
+            Fault::Upgrade => {
+                let minor = self.upgrades.lock().pop_front().context("the host has no later version")?;
+                self.operate(fault, Box::pin(self.upgrade(&minor))).await;
+            }
+            Fault::Restore => self.operate(fault, Box::pin(self.back_up_and_restore())).await,
             Fault::DeletePodCopy => self.delete_pod_copy(roll).await?,
             Fault::DeleteConfigMapCopy => self.delete_copy(CONFIG_MAP, roll).await?,
             Fault::DeleteSecretCopy => self.delete_copy(SECRET, roll).await?,

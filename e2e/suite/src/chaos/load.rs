@@ -39,6 +39,25 @@ pub struct Ledger {
     pub records: BTreeMap<String, Records>,
 }
 
+/// What a backup that begins now must hold.
+pub struct Checkpoint {
+    present: BTreeMap<Address, Value>,
+    deleted: BTreeSet<Address>,
+}
+
+impl Ledger {
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint { present: self.present.clone(), deleted: self.deleted.clone() }
+    }
+
+    /// After a restore. `earlier` is all that had been created when the backup ended, and the rest must be gone.
+    pub fn roll_back(&mut self, checkpoint: Checkpoint, earlier: &BTreeSet<Address>) {
+        let undone = std::mem::replace(&mut self.present, checkpoint.present);
+        self.deleted = checkpoint.deleted;
+        self.deleted.extend(undone.into_keys().filter(|address| !earlier.contains(address)));
+    }
+}
+
 fn claim_spec() -> Value {
     json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}})
 }
@@ -95,19 +114,34 @@ impl Stage {
         let service = json!({"spec": {"selector": {"app": APP}, "ports": [{"port": 80}]}});
         let claim = json!({"spec": claim_spec()});
         tokio::join!(
-            Box::pin(every(250, calm, async |serial| self.write(serial).await)),
-            Box::pin(every(2000, calm, async |serial| self.turn_pod(serial).await)),
-            Box::pin(every(2000, calm, async |serial| self.turn(SERVICE, serial, service.clone()).await)),
-            Box::pin(every(5000, calm, async |serial| self.turn(PVC, serial, claim.clone()).await)),
+            Box::pin(self.unless_paused(250, calm, async |serial| self.write(serial).await)),
+            Box::pin(self.unless_paused(2000, calm, async |serial| self.turn_pod(serial).await)),
+            Box::pin(self.unless_paused(2000, calm, async |serial| self.turn(SERVICE, serial, service.clone()).await)),
+            Box::pin(self.unless_paused(5000, calm, async |serial| self.turn(PVC, serial, claim.clone()).await)),
+            Box::pin(self.unless_paused(2000, calm, async |_| self.keep_bystander().await)),
             Box::pin(every(2000, calm, async |serial| self.evict(serial).await)),
             Box::pin(every(2000, calm, async |_| self.note_records().await)),
-            Box::pin(every(2000, calm, async |_| self.keep_bystander().await)),
+            Box::pin(every(2000, calm, async |_| self.follow_kubeconfig().await)),
         );
     }
 
-    async fn create(&self, resource: Resource, name: &str, fields: Value) -> Result<()> {
+    /// [`every`], for a step that writes to the tenant.
+    async fn unless_paused(
+        &self,
+        milliseconds: u64,
+        calm: &CancellationToken,
+        step: impl AsyncFn(usize) -> Result<()>,
+    ) {
+        every(milliseconds, calm, async |serial| {
+            let _writing = self.pause.read().await;
+            Box::pin(step(serial)).await
+        })
+        .await;
+    }
+
+    pub(super) async fn create(&self, resource: Resource, name: &str, fields: Value) -> Result<()> {
         let address = self.space.at(resource, name);
-        let reply = self.api.create(&address, &address.object(fields)).await;
+        let reply = self.api().create(&address, &address.object(fields)).await;
         let mut ledger = self.ledger.lock();
         ledger.writes.count(reply.is_ok());
         ledger.present.insert(address, reply?.pick(&["metadata.uid", "metadata.creationTimestamp", "data"]));
@@ -121,9 +155,9 @@ impl Stage {
         if !self.witness.lock().is_condemned(&uid) {
             return Ok(());
         }
-        match self.api.get(&address).await? {
+        match self.api().get(&address).await? {
             None => self.create(POD, BYSTANDER, mounting(BYSTANDER, BYSTANDER)).await?,
-            Some(pod) if is_finished(&pod) => self.api.delete(&address, pod.uid(), None).await.map(drop)?,
+            Some(pod) if is_finished(&pod) => self.api().delete(&address, pod.uid(), None).await.map(drop)?,
             Some(_) => {}
         }
         Ok(())
@@ -138,7 +172,7 @@ impl Stage {
             4 => self.space.at(SECRET, BYSTANDER),
             _ => return self.create(CONFIG_MAP, &key, fields).await,
         };
-        let reply = self.api.merge(&address, &fields).await;
+        let reply = self.api().merge(&address, &fields).await;
         let mut ledger = self.ledger.lock();
         ledger.writes.count(reply.is_ok());
         reply?;
@@ -155,12 +189,12 @@ impl Stage {
 
     /// Deletes the oldest of a pool and adds one. The list also finds those whose creation went unanswered.
     async fn turn(&self, resource: Resource, serial: usize, mut fields: Value) -> Result<()> {
-        let mut pool = self.api.list(resource, &self.space.name, Filter::labels(&format!("app={CHURN}"))).await?;
+        let mut pool = self.api().list(resource, &self.space.name, Filter::labels(&format!("app={CHURN}"))).await?;
         pool.retain(|object| !object.is_terminating());
         for old in pool.iter().rev().skip(POOL - 1) {
             let address = resource.of(old);
             self.witness.lock().condemn(old.uid());
-            let reply = self.api.delete(&address, old.uid(), None).await;
+            let reply = self.api().delete(&address, old.uid(), None).await;
             let mut ledger = self.ledger.lock();
             ledger.writes.count(reply.is_ok());
             reply?;
@@ -180,7 +214,7 @@ impl Stage {
         Ok(())
     }
 
-    async fn evict_copy(&self, copy: &Value) {
+    pub(super) async fn evict_copy(&self, copy: &Value) {
         // Every pod is on its way out, so there is no budget to keep.
         if self.witness.lock().is_sweeping() {
             return;
@@ -188,5 +222,25 @@ impl Stage {
         self.witness.lock().ask(copy);
         let answer = self.tenant.host.evict(copy, json!({"preconditions": {"uid": copy.uid()}})).await;
         self.witness.lock().hear(copy, answer.err().map(|error| error.to_string()).as_deref());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_restore_keeps_the_writes_before_its_backup_and_undoes_those_after() {
+        let [before, during, after] = ["before", "during", "after"].map(|name| CONFIG_MAP.at("shop", name));
+        let mut ledger = Ledger::default();
+        ledger.present.insert(before.clone(), json!({}));
+        let checkpoint = ledger.checkpoint();
+        ledger.present.insert(during, json!({}));
+        let earlier: BTreeSet<Address> = ledger.present.keys().cloned().collect();
+        ledger.present.insert(after.clone(), json!({}));
+        ledger.deleted.insert(before.clone());
+        ledger.roll_back(checkpoint, &earlier);
+        assert_eq!(ledger.present, BTreeMap::from([(before, json!({}))]));
+        assert_eq!(ledger.deleted, BTreeSet::from([after]));
     }
 }

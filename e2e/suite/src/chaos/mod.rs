@@ -1,16 +1,20 @@
 //! The seeded fault run: breaks a tenant's parts under load, and then checks that nothing was lost.
 
 mod checks;
+mod client;
 mod deck;
 mod deletions;
 mod faults;
 mod load;
+mod maintenance;
 mod operation;
 mod records;
 mod report;
+mod restore;
 mod snapshot;
 mod witness;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,21 +24,24 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use serde_json::json;
+use sublet_core::json::without_nulls;
 use sublet_core::names;
-use sublet_core::resource::{POD, PVC, Resource};
-use sublet_runtime::api::Api;
+use sublet_core::resource::{Address, CLASS, POD, PVC, Resource};
 use sublet_runtime::cache::{Cache, Keep, Notice};
+use tokio::sync::RwLock;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::client::Client;
 use self::deck::{Deck, Fault};
 use self::load::Ledger;
 use self::report::Invariant;
 pub use self::report::Report;
 use self::witness::Witness;
+use crate::cluster::discard;
 use crate::nodes::{NODES, local_host};
-use crate::{Space, Tenant};
+use crate::{Cluster, Space, Tenant};
 
 const PACE: Duration = Duration::from_secs(1);
 /// The load soon gives up on a request, so that it is back as soon as the tenant is.
@@ -63,9 +70,14 @@ fn parse_replicas(text: &str) -> Result<usize, &'static str> {
 /// The tenant under test, and what is known of all that was done to it.
 struct Stage {
     space: Space,
+    /// Its credentials last only until the CA is rotated.
     tenant: Tenant,
-    /// The tenant's API, with [`REQUEST_DEADLINE`].
-    api: Api,
+    _class: Option<Class>,
+    client: Mutex<Client>,
+    /// The minor versions that are still to come.
+    upgrades: Mutex<VecDeque<String>>,
+    /// The load writes to the tenant under a read lock, and a restore takes the write lock.
+    pause: RwLock<()>,
     short: bool,
     replicas: usize,
     witness: Arc<Mutex<Witness>>,
@@ -73,6 +85,35 @@ struct Stage {
     interrupted: CancellationToken,
     /// Since when no further fault has been due.
     dealt_at: Mutex<Option<Instant>>,
+}
+
+/// The tenant's own class, which is deleted after it.
+struct Class {
+    host: Cluster,
+    address: Address,
+}
+
+impl Class {
+    /// With the default overlap, a rotation would take a day.
+    async fn create() -> Result<Self> {
+        let host = Cluster::host().await?;
+        let name = host.class(json!({"certificates": {"overlapSeconds": 10}})).await?;
+        Ok(Self { host, address: CLASS.at("", &name) })
+    }
+}
+
+impl Drop for Class {
+    fn drop(&mut self) {
+        discard(&self.host, &self.address);
+    }
+}
+
+/// The minor versions that the tenant is to run, in order. The seed picks the first, and leaves at least one upgrade.
+async fn minors(seed: u64) -> Result<VecDeque<String>> {
+    let loaded = local_host(&["loaded-minors"]).await?;
+    let starts = loaded.split_whitespace().count().saturating_sub(1).max(1);
+    let first = usize::try_from(seed / 2).unwrap_or_default() % starts;
+    Ok(loaded.split_whitespace().skip(first).map(str::to_owned).collect())
 }
 
 fn log(text: &str) {
@@ -100,7 +141,7 @@ pub async fn run(arguments: &Arguments, interrupted: &CancellationToken) -> Resu
     let seed: u64 = arguments.seed.unwrap_or_else(|| rand::random::<u32>().into());
     let replicas = arguments.replicas.unwrap_or(if seed.is_multiple_of(2) && !arguments.short { 3 } else { 1 });
     log(&format!("Seed {seed}, replicas: {replicas}. Creating a tenant and its workloads"));
-    let stage = Box::pin(Stage::new(arguments.short, replicas, interrupted.clone())).await?;
+    let stage = Box::pin(Stage::new(seed, arguments.short, replicas, interrupted.clone())).await?;
     let healthy = stage.tenant.host.healthy().await?;
     let _watches = (stage.watch(POD, Witness::see_pod).await?, stage.watch(PVC, Witness::see_claim).await?);
 
@@ -121,7 +162,7 @@ pub async fn run(arguments: &Arguments, interrupted: &CancellationToken) -> Resu
 
     log("Waiting for both sides to settle");
     report.violations.extend(Box::pin(stage.check()).await);
-    let (records, missing) = stage.read_back(&stage.tenant).await;
+    let (records, missing) = stage.read_back(&stage.client()).await;
     report.records = records;
     report.violations.extend(missing);
     if let Err(error) = stage.tenant.host.until_recovered(&healthy).await {
@@ -133,18 +174,26 @@ pub async fn run(arguments: &Arguments, interrupted: &CancellationToken) -> Resu
 }
 
 impl Stage {
-    async fn new(short: bool, replicas: usize, interrupted: CancellationToken) -> Result<Self> {
-        let tenant = Tenant::own("chaos", json!({})).await?;
+    async fn new(seed: u64, short: bool, replicas: usize, interrupted: CancellationToken) -> Result<Self> {
+        let (class, mut upgrades) =
+            if short { (None, VecDeque::new()) } else { (Some(Class::create().await?), minors(seed).await?) };
+        let class_name = class.as_ref().map(|class| class.address.key.name.clone());
+        let spec = without_nulls(json!({"className": class_name, "version": upgrades.pop_front()}));
+        log(&format!("The tenant has the spec {spec}, and can be upgraded to {upgrades:?}"));
+        let tenant = Tenant::own("chaos", spec).await?;
         if replicas > 1 {
             tenant.edit(json!({"controlPlane": {"replicas": replicas}})).await?;
             tenant.until_holding(&["Ready", "HighlyAvailable"]).await?;
         }
         let space = tenant.space("chaos").await?;
-        let api = tenant.api.clone().with_limits(REQUEST_DEADLINE, 64 << 20);
+        let client = Mutex::new(Client::open(&tenant, String::new()).await?);
         let stage = Self {
             space,
             tenant,
-            api,
+            _class: class,
+            client,
+            upgrades: Mutex::new(upgrades),
+            pause: RwLock::default(),
             short,
             replicas,
             witness: Arc::default(),

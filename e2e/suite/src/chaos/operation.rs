@@ -10,7 +10,7 @@ use super::deck::Fault;
 use super::report::Invariant;
 use super::{Stage, log};
 
-/// How long an operation has after the last fault was dealt. A rotation replaces nine pods, one after another.
+/// How long a step has after the last fault was dealt. A rotation replaces nine pods, one after another.
 const AFTER_THE_FAULTS: Duration = Duration::from_mins(8);
 /// Bounds one step while the faults go on, or a tenant that is stuck would get no fault for the rest of a long run.
 const LONGEST_STEP: Duration = Duration::from_mins(20);
@@ -27,7 +27,7 @@ impl Stage {
                 }
                 Err(error) => error,
             };
-            let is_late = self.dealt_at.lock().is_some_and(|dealt| dealt.elapsed() > AFTER_THE_FAULTS);
+            let is_late = self.dealt_at.lock().is_some_and(|dealt| dealt.max(began).elapsed() > AFTER_THE_FAULTS);
             if is_late || began.elapsed() > LONGEST_STEP || self.interrupted.is_cancelled() {
                 return Err(error.context(format!("gave up after {:.0?} of waiting until {what}", began.elapsed())));
             }

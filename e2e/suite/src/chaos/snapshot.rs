@@ -62,7 +62,7 @@ impl Snapshot {
             }
         }
         let undead = ledger.deleted.iter().filter(|&address| self.tenant.contains_key(address));
-        found.extend(undead.map(|address| format!("{address} was deleted, and is still there")));
+        found.extend(undead.map(|address| format!("{address} outlasted its deletion or a restore")));
         found.into_iter().map(|what| (Invariant::Writes, what)).collect()
     }
 

@@ -45,6 +45,8 @@ pub struct Witness {
     faults: Vec<(Fault, Timestamp, Timestamp)>,
     /// For each original, the host's answers to the requests for its eviction.
     answers: HashMap<String, Vec<String>>,
+    /// For each original of a pod, when its last copy was created.
+    created: HashMap<String, Timestamp>,
     /// The restart count of each copy that has run, by its own UID.
     running: HashMap<String, i64>,
     /// The healthy copies under the budget, by their own UID.
@@ -63,6 +65,12 @@ fn original(copy: &Value) -> &str {
 impl Witness {
     pub fn condemn(&mut self, uid: &str) {
         self.condemned.insert(uid.to_owned());
+    }
+
+    /// A restore deletes the pods that its backup lacks, and their copies are newer than the backup.
+    pub fn condemn_pods_since(&mut self, since: Timestamp) {
+        let newer = self.created.iter().filter(|(_, created)| created.as_second() >= since.as_second());
+        self.condemned.extend(newer.map(|(uid, _)| uid.clone()));
     }
 
     pub fn is_condemned(&self, uid: &str) -> bool {
@@ -123,6 +131,7 @@ impl Witness {
 
     pub fn see_pod(&mut self, copy: &Value, removed: bool) {
         let leaving = removed || copy.is_terminating();
+        self.created.extend(copy.time("metadata.creationTimestamp").map(|time| (original(copy).to_owned(), time)));
         if let Some(sweep) = self.sweep.as_mut().filter(|_| leaving) {
             sweep.pods.extend(self.running.contains_key(copy.uid()).then(|| original(copy).to_owned()));
             self.condemn(original(copy));
@@ -284,6 +293,18 @@ mod tests {
         };
         assert_eq!(swept(true), [Invariant::Pods]);
         assert_eq!(swept(false), [Invariant::Claims, Invariant::Pods]);
+    }
+
+    #[test]
+    fn a_restore_excuses_only_the_pods_that_are_newer_than_its_backup() {
+        let restored = |backup: &str| {
+            broken(|witness| {
+                witness.condemn_pods_since(backup.parse().unwrap());
+                witness.see_pod(&copy("a"), true);
+            })
+        };
+        assert!(restored("2020-01-01T00:00:00.5Z").is_empty());
+        assert_eq!(restored("2020-01-01T00:00:01Z"), [Invariant::Pods]);
     }
 
     #[test]

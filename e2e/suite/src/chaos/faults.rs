@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::kinds::pod::is_healthy;
 use sublet_core::names;
@@ -15,9 +15,9 @@ use sublet_core::resource::{
 use sublet_runtime::api::Filter;
 use tokio::time::sleep;
 
-use super::Stage;
 use super::deck::Fault;
 use super::load::BYSTANDER;
+use super::{Stage, log};
 use crate::nodes::{NODES, local_host, signal};
 use crate::{OPERATOR_NAMESPACE, within};
 
@@ -27,7 +27,7 @@ const COMEBACK: Duration = Duration::from_mins(1);
 const LONG_CUT_SECONDS: u16 = 15;
 
 #[derive(Clone, Copy)]
-enum Part {
+pub(super) enum Part {
     ControlPlane,
     Syncer,
     Operator,
@@ -59,6 +59,13 @@ fn would_back_off(pod: &Value, container: &str) -> Result<bool> {
     Ok(status(pod, container)?.int("restartCount") > Some(0))
 }
 
+/// Connections stay open and nothing answers.
+async fn freeze_host_api(roll: u16) -> Result<()> {
+    let seconds = if roll.is_multiple_of(3) { LONG_CUT_SECONDS } else { 2 + roll % 5 };
+    log(&format!("  freezing the host's API server for {seconds} s"));
+    local_host(&["freeze-api", &seconds.to_string()]).await.map(drop)
+}
+
 impl Stage {
     /// Returns the fault that was injected, once it is over. An error means that none was.
     pub(super) async fn inject(&self, fault: Fault, roll: u16) -> Result<Fault> {
@@ -88,13 +95,24 @@ impl Stage {
                 let service = tenant.host.get(&SERVICE.at("default", "kubernetes")).await?;
                 self.cut(&[service.text("spec.clusterIP")], roll).await?;
             }
-            Fault::ExpireWatches => Box::pin(self.expire_watches()).await?,
+            Fault::ExpireWatches => Box::pin(self.expire_watches(roll)).await?,
             Fault::StopNode => self.stop_node(roll).await?,
+            Fault::FreezeHostApi => freeze_host_api(roll).await?,
+            Fault::DeleteWorkloadNamespace => self.operate(fault, Box::pin(self.delete_workload_namespace())).await,
+            Fault::DeleteEtcdPvc => self.operate(fault, Box::pin(self.delete_etcd_pvc(roll))).await,
+            Fault::Drain => self.operate(fault, Box::pin(self.drain(roll))).await,
+            Fault::Sleep => self.operate(fault, Box::pin(self.sleep_and_wake(roll))).await,
+            Fault::RotateKeys => self.operate(fault, Box::pin(self.rotate_keys(roll))).await,
+            Fault::Upgrade => {
+                let minor = self.upgrades.lock().pop_front().context("the host has no later version")?;
+                self.operate(fault, Box::pin(self.upgrade(&minor))).await;
+            }
+            Fault::Restore => self.operate(fault, Box::pin(self.back_up_and_restore())).await,
             Fault::DeletePodCopy => self.delete_pod_copy(roll).await?,
-            Fault::DeleteConfigMapCopy => self.delete_copy(CONFIG_MAP, roll).await.map(drop)?,
-            Fault::DeleteSecretCopy => self.delete_copy(SECRET, roll).await.map(drop)?,
-            Fault::DeleteServiceCopy => self.delete_copy(SERVICE, roll).await.map(drop)?,
-            Fault::DeleteBudgetMirror => self.delete_mirror().await?,
+            Fault::DeleteConfigMapCopy => self.delete_copy(CONFIG_MAP, roll).await?,
+            Fault::DeleteSecretCopy => self.delete_copy(SECRET, roll).await?,
+            Fault::DeleteServiceCopy => self.delete_copy(SERVICE, roll).await?,
+            Fault::DeleteBudgetMirror => self.delete_mirror(roll).await?,
             Fault::DeleteStatefulSet => {
                 self.replace(Part::ControlPlane, Some(STATEFUL_SET.keyed(&tenant.address.key)), roll).await?;
             }
@@ -107,9 +125,9 @@ impl Stage {
     }
 
     /// What the operator makes and can make again. The keys, the store's claim and the API's address it cannot.
-    pub(super) fn operator_objects(&self) -> [Address; 8] {
+    pub(super) fn operator_objects(&self) -> Vec<Address> {
         let (Key { namespace, name }, id) = (&self.tenant.address.key, &self.tenant.id);
-        [
+        let mut objects = vec![
             CONFIG_MAP.at(namespace, &format!("{name}-config")),
             SECRET.at(namespace, &format!("{name}-kubeconfig")),
             SERVICE.at(namespace, &format!("{name}-members")),
@@ -118,11 +136,15 @@ impl Stage {
             ROLE_BINDING.at(id, names::REPORT),
             CONFIG_MAP.at(id, names::REPORT),
             LEASE.at(id, names::REPORT),
-        ]
+        ];
+        if self.replicas > 1 {
+            objects.extend([PDB.at(namespace, name), PDB.at(OPERATOR_NAMESPACE, id)]);
+        }
+        objects
     }
 
     /// The healthy pods of a part, on the host.
-    async fn pods(&self, part: Part) -> Result<Vec<Value>> {
+    pub(super) async fn pods(&self, part: Part) -> Result<Vec<Value>> {
         let tenant = &self.tenant;
         let component = |name: &str| format!("{}={},{}={name}", names::TENANT, tenant.id, names::COMPONENT);
         let (namespace, labels) = match part {
@@ -152,6 +174,7 @@ impl Stage {
         if would_back_off(pod, container)? {
             return self.replace(part, None, roll).await.map(|()| part.deletion());
         }
+        log(&format!("  killing {container} of {}", pod.name()));
         signal(pod, container, "KILL").await?;
         self.await_comeback(part, pods.len(), status(pod, container)?.at("containerID")).await;
         Ok(fault)
@@ -170,32 +193,37 @@ impl Stage {
     async fn delete(&self, address: &Address) -> Result<()> {
         let host = &self.tenant.host;
         let object = host.get(address).await?;
+        log(&format!("  deleting {address}"));
         host.api.delete(address, object.uid(), None).await?.context("it went by itself").map(drop)
     }
 
     async fn cut(&self, addresses: &[&str], roll: u16) -> Result<()> {
         let pods = self.pods(Part::Syncer).await?;
-        let pod = pick(&pods, 0)?;
+        // The low bits decide the manner.
+        let pod = pick(&pods, roll / 256)?;
         let manner = if self.short || roll.is_multiple_of(2) { "reset" } else { "drop" };
         let seconds = if !self.short && roll.is_multiple_of(7) { LONG_CUT_SECONDS } else { 1 + roll % 3 };
         let (node, container) = (pod.text("spec.nodeName"), status(pod, "syncer")?.text("containerID"));
+        log(&format!("  cutting {} off for {seconds} s: {manner}", pod.name()));
         local_host(&["cut", node, container, manner, &seconds.to_string(), &addresses.join(",")]).await.map(drop)
     }
 
     /// An API server ends its watches cleanly when it is told to stop, and its successor knows no earlier version.
     /// So a syncer that sleeps through the restart resumes each watch, and is told that it has expired.
-    async fn expire_watches(&self) -> Result<()> {
+    /// With three replicas, another API server may still know the version.
+    async fn expire_watches(&self, roll: u16) -> Result<()> {
         const SERVER: &str = "kube-apiserver";
-        if would_back_off(pick(&self.pods(Part::ControlPlane).await?, 0)?, SERVER)? {
-            self.replace(Part::ControlPlane, None, 0).await?;
+        if would_back_off(pick(&self.pods(Part::ControlPlane).await?, roll)?, SERVER)? {
+            self.replace(Part::ControlPlane, None, roll).await?;
         }
         let (planes, syncers) = (self.pods(Part::ControlPlane).await?, self.pods(Part::Syncer).await?);
-        let (plane, syncer) = (pick(&planes, 0)?, pick(&syncers, 0)?);
+        let (plane, syncer) = (pick(&planes, roll)?, pick(&syncers, roll)?);
+        log(&format!("  freezing {} while the API server of {} restarts", syncer.name(), plane.name()));
         let server = status(plane, SERVER)?.at("containerID");
         signal(syncer, "syncer", "STOP").await?;
         let stopped = signal(plane, SERVER, "TERM").await;
         if stopped.is_ok() {
-            self.await_comeback(Part::ControlPlane, 1, server).await;
+            self.await_comeback(Part::ControlPlane, planes.len(), server).await;
         }
         // This fails if the syncer's node has stopped meanwhile, which serves as well.
         let _ = signal(syncer, "syncer", "CONT").await;
@@ -206,6 +234,7 @@ impl Stage {
     async fn stop_node(&self, roll: u16) -> Result<()> {
         let node = *pick(&NODES, roll)?;
         self.witness.lock().outage(node, Timestamp::MAX);
+        log(&format!("  stopping {node}"));
         let stopped = local_host(&["stop-node", node]).await;
         sleep(Duration::from_secs(5 + u64::from(roll / 3 % 30))).await;
         let started = local_host(&["start-node", node]).await;
@@ -221,28 +250,32 @@ impl Stage {
         let copy = pick(&copies, roll / 2)?;
         self.witness.lock().condemn(copy.annotation(names::UID).unwrap_or_default());
         let grace = roll.is_multiple_of(2).then_some(0);
+        log(&format!("  deleting {} with the grace period {grace:?}", POD.of(copy)));
         host.api.delete(&POD.of(copy), copy.uid(), grace).await?.context("it went by itself").map(drop)
     }
 
     /// Tokens, Service links and reservations count as copies here.
-    async fn delete_copy(&self, resource: Resource, roll: u16) -> Result<Address> {
+    async fn delete_copy(&self, resource: Resource, roll: u16) -> Result<()> {
         let copies = self.tenant.host.api.list(resource, &self.tenant.id, Filter::labels(&self.copies())).await?;
-        let address = resource.of(pick(&copies, roll)?);
-        self.delete(&address).await?;
-        Ok(address)
+        self.delete(&resource.of(pick(&copies, roll)?)).await
     }
 
-    async fn delete_mirror(&self) -> Result<()> {
-        let (host, labels) = (&self.tenant.host, self.copies());
-        self.witness.lock().mirror_is_gone();
-        let deleted = self.delete_copy(PDB, 0).await;
-        let back = within(COMEBACK, "the mirror is back", async || {
-            ensure!(!host.api.list(PDB, &self.tenant.id, Filter::labels(&labels)).await?.is_empty());
-            Ok(())
-        });
-        if back.await.is_ok() {
-            self.witness.lock().mirror_is_back();
+    /// The budget must hold whether the host deletes the mirror, keeps it for a finalizer, or refuses.
+    async fn delete_mirror(&self, roll: u16) -> Result<()> {
+        let api = &self.tenant.host.api;
+        let mirrors = api.list(PDB, &self.tenant.id, Filter::labels(&self.copies())).await?;
+        let mirror = pick(&mirrors, roll / 2)?;
+        let address = PDB.of(mirror);
+        match api.delete(&address, mirror.uid(), None).await {
+            Ok(None) => bail!("it went by itself"),
+            Ok(Some(_)) => log(&format!("  deleted {address}")),
+            Err(error) => log(&format!("  asked for the deletion of {address}: {error}")),
         }
-        deleted.map(drop)
+        if roll.is_multiple_of(2) {
+            let patch = json!({"metadata": {"uid": mirror.uid(), "finalizers": null}});
+            let outcome = api.merge(&address, &patch).await.map_or_else(|error| error.to_string(), |_| "done".into());
+            log(&format!("  removing the finalizers of {address}: {outcome}"));
+        }
+        Ok(())
     }
 }

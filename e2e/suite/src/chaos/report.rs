@@ -9,22 +9,26 @@ use super::deck::Fault;
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Invariant {
     Writes,
+    Volumes,
     Claims,
     Pods,
     Budgets,
     Orphans,
     Agreement,
+    Operations,
     Quiet,
     Recovery,
 }
 
-const TITLES: [(Invariant, &str); 8] = [
+const TITLES: [(Invariant, &str); 10] = [
     (Invariant::Writes, "Every acknowledged write is there"),
+    (Invariant::Volumes, "Every record is on its volume"),
     (Invariant::Claims, "No claim was wrongly deleted"),
     (Invariant::Pods, "No running pod was wrongly deleted"),
     (Invariant::Budgets, "No budget was broken"),
     (Invariant::Orphans, "There is no orphan"),
     (Invariant::Agreement, "Both sides agree"),
+    (Invariant::Operations, "Every long operation has finished"),
     (Invariant::Quiet, "Writes have stopped"),
     (Invariant::Recovery, "Every part has recovered"),
 ];
@@ -47,6 +51,7 @@ impl Tally {
 #[derive(Debug, Default)]
 pub struct Report {
     pub seed: u64,
+    pub replicas: usize,
     /// How long the faults took.
     pub took: Duration,
     pub injected: BTreeMap<Fault, usize>,
@@ -54,8 +59,8 @@ pub struct Report {
     pub missed: usize,
     pub writes: Tally,
     pub evictions: Tally,
-    /// Evictions that went over the budget while a fault had deleted its mirror.
-    pub unjudged: usize,
+    /// How many records were looked for on the volumes.
+    pub records: usize,
     pub violations: BTreeSet<Violation>,
 }
 
@@ -71,15 +76,16 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { seed, missed, writes, evictions, unjudged, .. } = self;
+        let Self { seed, replicas, missed, writes, evictions, records, .. } = self;
         let (faults, seconds) = (self.faults(), self.took.as_secs());
-        writeln!(f, "Seed {seed}: {faults} faults in {seconds} s. Another {missed} found no target.")?;
+        writeln!(f, "Seed {seed}, replicas: {replicas}.")?;
+        writeln!(f, "{faults} faults in {seconds} s. Another {missed} found no target.")?;
         for (fault, count) in &self.injected {
             writeln!(f, "  {fault:<36}{count:>5}")?;
         }
         writeln!(f, "The tenant acknowledged {} of {} writes.", writes.granted, writes.asked)?;
         writeln!(f, "The host granted {} of {} evictions.", evictions.granted, evictions.asked)?;
-        writeln!(f, "Evictions over budget while a fault had deleted the budget's mirror: {unjudged}.")?;
+        writeln!(f, "{records} records were looked for on the volumes.")?;
         write!(f, "Violations: {}", self.violations.len())?;
         for (invariant, title) in TITLES {
             let found: Vec<_> = self.violations.iter().filter(|(broken, _)| *broken == invariant).collect();

@@ -49,6 +49,9 @@ pub struct Report {
     pub dns_problem: Option<Problem>,
     /// PVCs from before etcd lost its data, as `namespace/name`, that no current PVC has adopted.
     pub kept_claims: Vec<String>,
+    /// PVCs that are Lost, as `namespace/name`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub lost_claims: Vec<String>,
     /// By node, and only with write-back.
     pub overlays: BTreeMap<String, Overlay>,
     /// The host nodes that look different in the tenant.

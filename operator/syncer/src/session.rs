@@ -119,7 +119,8 @@ fn describe(engine: &Engine<'_>, report: &mut Report, failure: Option<Problem>, 
     report.dns_problem = dns::problem(&engine.facts(&Topic::DnsPods));
     report.sharing = engine.facts(&Topic::Sharing).iter().filter_map(|fact| Problem::deserialize(fact).ok()).collect();
     report.sharing.extend(engine.failure(true).map(|failure| Reason::CannotWatch.because(failure)));
-    report.kept_claims = engine.facts(&Topic::KeptClaims).iter().take(50).map(|pvc| pvc.text("").to_owned()).collect();
+    [report.kept_claims, report.lost_claims] = [Topic::KeptClaims, Topic::LostClaims]
+        .map(|topic| engine.facts(&topic).iter().take(50).map(|pvc| pvc.text("").to_owned()).collect::<Vec<_>>());
     let dropped = engine.facts(&Topic::DroppedAnnotations);
     let dropped: BTreeSet<_> = dropped.iter().map(|fact| format!("{:.300}", fact.text(""))).collect();
     report.dropped_annotations = dropped.into_iter().take(20).collect();

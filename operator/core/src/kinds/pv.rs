@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::json::Json;
+use crate::names;
 use crate::resource::{Key, PV, PVC};
 use crate::sync::{Context, Kind, Side, Topic, Watch, mirror};
 
@@ -23,11 +24,17 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     let address = PV.keyed(key);
     let current = cx.get(Side::Tenant, &address);
     let pvcs = cx.view().facts(&Topic::Use(PV.kind, key.clone()));
-    // The tenant can write any `volumeName` into a PVC, so the host's PV must also refer to the PVC's copy.
-    let host = pvcs.first().and_then(|_| cx.view().live(Side::Host, &address)).unwrap_or_default();
-    let holder = PVC.at(host.text("spec.claimRef.namespace"), host.text("spec.claimRef.name"));
-    let wanted = pvcs.iter().find(|pvc| cx.copy_address(PVC, &Key::of(pvc)) == holder).map(|pvc| show(&host, pvc));
-    let phase = if wanted.is_some() { "Bound" } else { "Released" };
+    let wanted = pvcs.iter().find_map(|pvc| {
+        let host = cx.view().live(Side::Host, &PV.at("", pvc.text("spec.volumeName")))?;
+        // A PV that does not refer to the PVC's copy may be someone else's.
+        let holder = PVC.at(host.text("spec.claimRef.namespace"), host.text("spec.claimRef.name"));
+        (cx.copy_address(PVC, &Key::of(pvc)) == holder).then(|| show(&host, pvc))
+    });
+    let stays = current
+        .as_ref()
+        .zip(wanted.as_ref())
+        .is_some_and(|(current, wanted)| current.annotation(names::UID) == wanted.annotation(names::UID));
+    let phase = if stays { "Bound" } else { "Released" };
     match current.filter(mirror::is_mirror) {
         // The tenant's PV protection controller removes its finalizer only from a PV that is not Bound.
         Some(current) if current.text("status.phase") != phase => {

@@ -2,15 +2,18 @@
 
 use serde_json::{Value, json};
 
-use super::snapshot::SNAPSHOT;
+use super::snapshot::{self, SNAPSHOT};
 use crate::json::{Json, merge};
-use crate::names;
 use crate::patch::with_resource_version;
-use crate::resource::{Key, PV, PVC};
+use crate::resource::{Key, NAMESPACE, POD, PV, PVC, STORAGE_CLASS};
 use crate::sync::fields::{self, Fields, Newer};
 use crate::sync::{Context, Kind, Side, Topic, Verb, copy};
+use crate::{names, quantity};
 
 const BOUND: &str = "pv.kubernetes.io/bind-completed";
+/// Annotation on a copy: what a restored PVC asked for when it adopted the copy. Only another request resizes the copy.
+const RESTORED_REQUEST: &str = "sublet.dev/restored-request";
+const STORAGE: &str = "storage";
 const UNUSED: &str = "Unused";
 const SOURCES: [&str; 2] = ["spec.dataSource", "spec.dataSourceRef"];
 
@@ -36,23 +39,57 @@ pub fn kind() -> Kind {
 
 fn plan(cx: &mut Context<'_>, key: &Key) {
     let Some((pvc, copy)) = copy::pair(cx, PVC, key) else { return };
-    if let Some(pvc) = pvc.as_ref().filter(|pvc| pvc.annotation(BOUND).is_some()) {
-        let facts = pvc.pick(&["metadata.name", "metadata.namespace", "metadata.uid", "status.capacity"]);
-        cx.state(Topic::Use(PV.kind, Key::new("", pvc.text("spec.volumeName"))), facts);
-    }
     // A PVC from before etcd lost its data was never deleted by a user: keep it for a PVC of the same name to adopt.
     let inherited = copy.as_ref().is_some_and(|copy| copy.annotation(names::STORE) != Some(cx.store));
     match (pvc, copy) {
-        (None, Some(_)) if inherited => cx.state(Topic::KeptClaims, key.to_string().into()),
-        (Some(pvc), Some(copy)) if inherited || copy::is_copy_of(&copy, &pvc) => follow(cx, &pvc, &copy),
+        (Some(pvc), Some(copy)) if copy::is_copy_of(&copy, &pvc) => {
+            state_volume(cx, &pvc, &copy);
+            follow(cx, &pvc, &copy);
+        }
+        (Some(pvc), Some(copy)) if inherited && may_adopt(&pvc, &copy) => {
+            state_volume(cx, &pvc, &copy);
+            adopt(cx, &pvc, &copy);
+        }
+        (_, Some(_)) if inherited => cx.state(Topic::KeptClaims, key.to_string().into()),
         (pvc, Some(copy)) => copy::collect(cx, PVC, key, pvc.as_ref(), &copy),
-        (Some(pvc), None) if pvc.annotation(BOUND).is_some() => lose(cx, &pvc),
+        (Some(pvc), None) if is_bound(&pvc) => lose(cx, &pvc),
         (Some(pvc), None) if !pvc.is_terminating() => match translate(cx, &pvc) {
             Ok(wanted) => drop(cx.ensure(Side::Host, cx.copy_address(PVC, key), None, wanted)),
             Err(reason) => cx.warn(PVC, &pvc, "Unsupported", &reason),
         },
         _ => {}
     }
+}
+
+fn is_bound(pvc: &Value) -> bool {
+    pvc.annotation(BOUND).is_some()
+}
+
+/// `volumeName` is immutable, so after a restore the PV's name in the tenant may not be its name on the host.
+fn state_volume(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
+    if is_bound(pvc) {
+        let mut fact = pvc.pick(&["metadata.name", "metadata.namespace", "metadata.uid", "status.capacity"]);
+        fact.set("spec.volumeName", copy.text("spec.volumeName"));
+        cx.state(Topic::Use(PV.kind, Key::new("", pvc.text("spec.volumeName"))), fact);
+    }
+}
+
+/// A PVC that is about to go would take another PVC's data with it. A restored PVC that a pod owns is about to go: it
+/// was replaced after the backup, so that pod has ended.
+fn may_adopt(pvc: &Value, copy: &Value) -> bool {
+    let is_pods = pvc.items("metadata.ownerReferences").iter().any(|owner| owner["kind"] == POD.kind);
+    !(pvc.is_terminating() || copy.is_terminating() || is_pods && is_bound(pvc))
+}
+
+fn adopt(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
+    let namespace = cx.view().live(Side::Tenant, &NAMESPACE.at("", pvc.namespace()));
+    if namespace.is_none_or(|namespace| namespace.is_terminating()) {
+        return;
+    }
+    let message = "this PVC has the volume of another PVC of its name, which etcd no longer has, with that volume's \
+                   data, StorageClass and access modes";
+    cx.warn(PVC, pvc, "Adopted", message);
+    follow(cx, pvc, copy);
 }
 
 fn translate(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
@@ -68,6 +105,9 @@ fn translate(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
     if !SOURCES.iter().all(|path| known(pvc.at(path))) {
         return Err(FOREIGN_SOURCE.1.to_owned());
     }
+    if let Some(source) = SOURCES.iter().map(|path| pvc.at(path)).find(|source| source["kind"] == SNAPSHOT.kind) {
+        snapshot::check_source(cx, &Key::new(pvc.namespace(), source.text("name")))?;
+    }
     let mut copy = copy::blank(cx, PVC, pvc);
     copy.set("spec", pvc["spec"].clone());
     for path in SOURCES {
@@ -77,22 +117,68 @@ fn translate(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
 }
 
 fn follow(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
-    let mut wanted = copy::blank(cx, PVC, pvc);
-    let fixed = ["accessModes", "dataSource", "dataSourceRef", "storageClassName", "volumeMode"];
-    // A default StorageClass can be assigned late, and a PVC can grow. Other fields keep the copy's values.
-    wanted.set("spec", pvc["spec"].pick(&["resources", "storageClassName", "volumeAttributesClassName"]));
-    let named = fixed.into_iter().filter(|field| pvc["spec"].has(field)).collect::<Vec<_>>();
-    merge(&mut wanted, &json!({"spec": copy["spec"].pick(&named)}));
+    let wanted = updated(cx, pvc, copy);
     cx.ensure(Side::Host, PVC.of(copy), Some(copy), wanted);
 
-    if copy.text("status.phase") == "Bound" && pvc.annotation(BOUND).is_none() {
+    if copy.text("status.phase") == "Bound" && !is_bound(pvc) {
         let annotations = json!({BOUND: "yes", "pv.kubernetes.io/bound-by-controller": "yes"});
         let mut binding = copy.pick(&["spec.volumeName"]);
         binding.set("metadata.annotations", annotations);
         cx.write(Side::Tenant, PVC.of(pvc), Verb::Merge(with_resource_version(pvc, binding)));
-    } else {
-        let status = with_tenants_conditions(pvc, copy::status(cx, pvc, copy));
-        cx.set_status(PVC, pvc, &status);
+        return;
+    }
+    let (status, writes) = (with_tenants_conditions(pvc, copy::status(cx, pvc, copy)), cx.plan.chains.len());
+    cx.set_status(PVC, pvc, &status);
+    if cx.plan.chains.len() == writes && is_outgrown(pvc, copy) {
+        raise_request(cx, pvc, copy);
+    }
+}
+
+/// What the copy should be, as far as the host lets a PVC change.
+fn updated(cx: &Context<'_>, pvc: &Value, copy: &Value) -> Value {
+    let mut wanted = copy::blank(cx, PVC, pvc);
+    // A default StorageClass can be assigned late, and a PVC can grow. Other fields keep the copy's values.
+    wanted.set("spec", pvc["spec"].pick(&["resources", "storageClassName", "volumeAttributesClassName"]));
+    let mut kept =
+        vec!["spec.accessModes", "spec.dataSource", "spec.dataSourceRef", "spec.storageClassName", "spec.volumeMode"];
+    if !pvc.has("spec.volumeAttributesClassName") && copy.has("status.currentVolumeAttributesClassName") {
+        kept.push("spec.volumeAttributesClassName");
+    }
+    let asked = request(pvc).text("");
+    let is_restored = is_bound(pvc) && !copy::is_copy_of(copy, pvc) || copy.annotation(RESTORED_REQUEST) == Some(asked);
+    if is_restored {
+        wanted.set_annotation(RESTORED_REQUEST, asked);
+    }
+    if is_restored || is_outgrown(pvc, copy) {
+        wanted.set("spec.resources", copy.at("spec.resources").clone());
+    }
+    merge(&mut wanted, &copy.pick(&kept));
+    wanted
+}
+
+/// Whether the PVC asks for less than its copy can be lowered to. Only an expansion that is not done can be taken back.
+fn is_outgrown(pvc: &Value, copy: &Value) -> bool {
+    quantity::exceeds(request(copy), request(pvc))
+        && !quantity::exceeds(request(pvc), &copy.at("status.capacity")[STORAGE])
+}
+
+fn request(pvc: &Value) -> &Value {
+    &pvc.at("spec.resources.requests")[STORAGE]
+}
+
+/// Where the tenant's API server would refuse that, `status.capacity` alone has the size.
+fn raise_request(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
+    let class = cx.get(Side::Tenant, &STORAGE_CLASS.at("", pvc.text("spec.storageClassName"))).unwrap_or_default();
+    if pvc.text("status.phase") == "Bound" && class.is("allowVolumeExpansion") {
+        let size = request(copy).text("");
+        cx.warn(
+            PVC,
+            pvc,
+            "RequestRaised",
+            &format!("its volume has grown to {size}, so its request was raised to that"),
+        );
+        let patch = with_resource_version(pvc, copy.pick(&["spec.resources.requests"]));
+        cx.write(Side::Tenant, PVC.of(pvc), Verb::Merge(patch));
     }
 }
 
@@ -112,6 +198,9 @@ fn with_tenants_conditions(pvc: &Value, mut status: Value) -> Value {
 
 /// Marks the PVC Lost. Provisioning an empty PV instead would hide the data loss.
 fn lose(cx: &mut Context<'_>, pvc: &Value) {
+    if pvc.text("status.phase") == "Lost" {
+        cx.state(Topic::LostClaims, Key::of(pvc).to_string().into());
+    }
     if cx.view().live(Side::Host, &cx.copy_address(PVC, &Key::of(pvc))).is_none() {
         cx.warn(PVC, pvc, "ClaimLost", "Bound claim has lost its PersistentVolume. Data on the volume is lost!");
         cx.set_status(PVC, pvc, &json!({"phase": "Lost"}));
@@ -119,23 +208,4 @@ fn lose(cx: &mut Context<'_>, pvc: &Value) {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_tenant_owns_the_unused_condition_of_a_pvc() {
-        let conditions =
-            |unused: &str| json!({"conditions": [{"type": UNUSED, "status": unused}, {"type": "Resizing"}]});
-        let pvc = json!({"status": conditions("True")});
-        assert_eq!(with_tenants_conditions(&pvc, conditions("False")), pvc["status"]);
-        assert_eq!(
-            with_tenants_conditions(&json!({}), conditions("False")),
-            json!({"conditions": [{"type": "Resizing"}]})
-        );
-    }
-
-    #[test]
-    fn every_field_of_a_pvc_is_classified() {
-        fields::assert_classified::<k8s_openapi::api::core::v1::PersistentVolumeClaimSpec>(TABLE, "spec");
-    }
-}
+mod tests;

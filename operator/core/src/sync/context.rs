@@ -50,6 +50,8 @@ pub enum Topic {
     /// What is served without some of its annotations.
     DroppedAnnotations,
     KeptClaims,
+    /// The PVCs that are Lost.
+    LostClaims,
     DnsPods,
 }
 

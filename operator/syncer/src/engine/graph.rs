@@ -191,7 +191,9 @@ impl Graph {
                     self.queue.add(Task::new(kind, key.clone()), Lane::Spec as usize);
                 }
             }
-            Topic::DnsPods | Topic::DroppedAnnotations | Topic::KeptClaims | Topic::Overlays => self.news.notify_one(),
+            Topic::DnsPods | Topic::DroppedAnnotations | Topic::KeptClaims | Topic::LostClaims | Topic::Overlays => {
+                self.news.notify_one()
+            }
             _ => {}
         }
     }

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 use sublet_core::kinds::ROUTES;
 use sublet_core::names::TenantId;
-use sublet_core::resource::{DEFINITION, EVENT, Key, PDB};
+use sublet_core::resource::{DEFINITION, EVENT, Key, PDB, PVC};
 use sublet_core::settings::Settings;
 use sublet_runtime::api::Api;
 use sublet_testing::FakeApi;
@@ -142,4 +142,14 @@ async fn routes_that_came_and_went_while_the_syncer_was_away_are_followed() {
     session.tenant.put(&ROUTES[0].at("shop", "new"), route);
     session.start_syncer();
     session.until(|session| is_copied(session, "new")).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_pvc_is_reported_until_it_is_deleted() {
+    let (session, address) = (Session::start(Settings::default()).await, PVC.at("shop", "data"));
+    let metadata = json!({"annotations": {"pv.kubernetes.io/bind-completed": "yes"}});
+    session.tenant.put(&address, json!({"metadata": metadata, "spec": {"volumeName": "pv1"}}));
+    session.until(|session| session.report().lost_claims == ["shop/data"]).await;
+    session.tenant.remove(&address);
+    session.until(|session| session.report().lost_claims.is_empty()).await;
 }

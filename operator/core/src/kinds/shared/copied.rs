@@ -60,6 +60,7 @@ fn plan(cx: &mut Context<'_>, shared: &Shared, key: &Key) {
     // As with PVCs, a copy from before etcd lost its data is kept for an object of the same name to adopt.
     let is_stale = |copy: &Value| {
         (cx.settings.ephemeral || copy.annotation(names::STORE) == Some(cx.store))
+            && !predates_restore(cx, copy)
             && original.as_ref().is_none_or(|original| !copy::is_copy_of(copy, original))
     };
     let stale = copy.as_ref().filter(|copy| is_stale(copy));
@@ -69,6 +70,11 @@ fn plan(cx: &mut Context<'_>, shared: &Shared, key: &Key) {
         (Some(original), None) => follow(cx, shared, original, copy.as_ref()),
         (None, None) => {}
     }
+}
+
+/// A restored etcd keeps its identity, and lacks the originals that were created after its backup.
+fn predates_restore(cx: &Context<'_>, copy: &Value) -> bool {
+    cx.settings.restored_at.zip(copy.time("metadata.creationTimestamp")).is_some_and(|(at, made)| made <= at)
 }
 
 fn state_uses(cx: &mut Context<'_>, shared: &Shared, original: &Value) {

@@ -147,3 +147,18 @@ fn a_copy_is_made_under_a_finalizer_and_goes_only_with_its_original() {
     copy.set_annotation(names::STORE, "earlier");
     assert!(plan(None, Some(&copy)).chains.is_empty());
 }
+
+#[test]
+fn a_restore_deletes_no_copy_of_an_object_that_its_backup_lacks() {
+    let settings = Settings { restored_at: "2026-01-02T00:00:00Z".parse().ok(), ..Settings::default() };
+    let mut original = car(&json!({}));
+    original.push("metadata.finalizers", copied::FINALIZER.into());
+    let (Side::Host, Verb::Create(mut copy)) = only_write(&original, None) else { panic!("no copy is made") };
+    for (created, deletions) in [("2026-01-01T00:00:00Z", 0), ("2026-01-03T00:00:00Z", 1)] {
+        copy.set("metadata.creationTimestamp", created);
+        let sides = Sides { original: None, copy: Some(copy.clone()) };
+        let mut cx = Context::new(&sides, &settings, "store", Timestamp::UNIX_EPOCH);
+        (copied::kind(&cars()).plan)(&mut cx, &Key::new("shop", "van"));
+        assert_eq!(cx.plan.chains.len(), deletions);
+    }
+}

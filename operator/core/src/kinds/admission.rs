@@ -26,7 +26,7 @@ pub fn kind() -> Kind {
     Kind::new("Admission", watches, plan).standing([Key::default()])
 }
 
-fn rule(groups: &[&str], version: &str, resources: &[&str], operations: &[&str]) -> NamedRuleWithOperations {
+pub(super) fn rule(groups: &[&str], version: &str, resources: &[&str], operations: &[&str]) -> NamedRuleWithOperations {
     let [api_groups, api_versions, resources, operations] =
         [groups, &[version], resources, operations].map(|words| Some(strings(words)));
     NamedRuleWithOperations { api_groups, api_versions, resources, operations, ..default() }
@@ -36,7 +36,7 @@ fn core_rule(resources: &[&str], operations: &[&str]) -> NamedRuleWithOperations
     rule(&[""], "v1", resources, operations)
 }
 
-fn condition(name: &str, expression: impl Into<String>) -> MatchCondition {
+pub(super) fn condition(name: &str, expression: impl Into<String>) -> MatchCondition {
     MatchCondition { name: name.into(), expression: expression.into() }
 }
 
@@ -65,6 +65,11 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
     pvcs.push(check(pvc::FOREIGN_SOURCE));
     pvcs.extend(skew_validations(pvc::NEWER, cx.settings));
     policy(cx, PVC.plural, core_rule(&[PVC.plural], &["CREATE"]), &from_users, pvcs);
+    let picked = (
+        "!has(object.spec.volumeName) || has(oldObject.spec.volumeName)",
+        "spec.volumeName is not supported in a tenant: it could bind a host PV that is someone else's",
+    );
+    policy(cx, "bindings", core_rule(&[PVC.plural], &["UPDATE"]), &from_users, vec![check(picked)]);
     let made =
         ("oldObject != null", "a PersistentVolume cannot be made in a tenant: the host provisions one for each PVC");
     // Otherwise a PV would appear to be retained, but the host would still delete it with its PVC.
@@ -72,12 +77,16 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
         "oldObject == null || object.spec.persistentVolumeReclaimPolicy == oldObject.spec.persistentVolumeReclaimPolicy",
         "spec.persistentVolumeReclaimPolicy cannot be changed in a tenant: the host's StorageClass decides it",
     );
+    let fixed = (
+        "oldObject == null || object.spec == oldObject.spec",
+        "the spec of a PersistentVolume cannot be changed in a tenant: it mirrors the host's",
+    );
     policy(
         cx,
         PV.plural,
         core_rule(&[PV.plural], &["CREATE", "UPDATE"]),
         &from_users,
-        vec![check(made), check(retained)],
+        vec![check(made), check(retained), check(fixed)],
     );
 
     refuse_while_overfull(cx, &from_users);

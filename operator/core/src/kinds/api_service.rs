@@ -49,6 +49,9 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         });
         return;
     }
+    if let Some(current) = &current {
+        warn_of_edits(cx, current);
+    }
     // Prometheus and others find the API server through these.
     let (name, protocol) = (Some("https".to_owned()), Some("TCP".to_owned()));
     let subset = EndpointSubset {
@@ -68,12 +71,31 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     mirror::fix(cx, ENDPOINT_SLICE.keyed(key), json!(slice));
 }
 
+/// It has no copy, so no edit of it reaches the host.
+fn warn_of_edits(cx: &mut Context<'_>, service: &Value) {
+    let has_other_ports = !service.each("spec.ports[].port").into_iter().map(Value::as_i64).eq([Some(443)]);
+    let is_exposed = matches!(service.text("spec.type"), "NodePort" | "LoadBalancer");
+    if has_other_ports || is_exposed || service.has("spec.selector") {
+        let message = "this Service stands for the tenant's API on port 443, and edits of its spec have no effect";
+        cx.warn(SERVICE, service, "Unsupported", message);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::kinds::links;
     use crate::sync::Topic;
     use crate::testing::World;
+
+    #[test]
+    fn an_edit_of_the_service_gets_an_event() {
+        let mut world = World::new();
+        world.create_planned(&kind(), &key());
+        assert!(world.plan(&kind(), &key()).events.is_empty());
+        world.objects.get_mut(&(Side::Tenant, SERVICE.keyed(&key()))).unwrap().set("spec.type", "LoadBalancer");
+        assert_eq!(world.plan(&kind(), &key()).events.len(), 1);
+    }
 
     #[test]
     fn the_service_and_the_variables_of_pods_follow_a_new_cluster_ip_of_the_api() {

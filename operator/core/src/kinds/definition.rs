@@ -39,6 +39,6 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         // The host's conversion webhook is out of the tenant's reach.
         wanted.set("spec.conversion", json!({"strategy": "None"}));
         wanted.set_annotation(APPROVAL, host.annotation(APPROVAL));
-        cx.ensure(Side::Tenant, address, current.as_ref(), wanted);
+        mirror::ensure(cx, address, current.as_ref(), wanted);
     }
 }

@@ -3,7 +3,8 @@
 use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec};
 use k8s_openapi::api::core::v1::{
     Affinity, ConfigMap, ConfigMapVolumeSource, Container, ContainerPort, PodAntiAffinity, PodSecurityContext, PodSpec,
-    PodTemplateSpec, Probe, Service, ServiceAccount, ServicePort, ServiceSpec, Sysctl, Volume, VolumeMount,
+    PodTemplateSpec, Probe, ResourceRequirements, Service, ServiceAccount, ServicePort, ServiceSpec, Sysctl, Volume,
+    VolumeMount,
 };
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
@@ -19,7 +20,7 @@ use crate::report::Problem;
 use crate::resource::{CLUSTER_ROLE, CLUSTER_ROLE_BINDING, CONFIG_MAP, DEPLOYMENT, Key, PDB, SERVICE, SERVICE_ACCOUNT};
 use crate::settings::CLUSTER_DOMAIN;
 use crate::sync::{Context, Kind, Side, Topic, Verb, mirror};
-use crate::{access, workload};
+use crate::{access, names, workload};
 
 const NAMESPACE: &str = "kube-system";
 const NAME: &str = "coredns";
@@ -75,6 +76,7 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     mirror::fix(cx, CLUSTER_ROLE_BINDING.at("", ROLE), json!(binding));
     // As on a plain cluster, the Corefile is the tenant's to edit.
     let corefile = CONFIG_MAP.at(NAMESPACE, NAME);
+    cx.maintains(&corefile, &Value::Null);
     if cx.get(Side::Tenant, &corefile).is_none() {
         let text = include_str!("Corefile").replace("DOMAIN", CLUSTER_DOMAIN);
         let config_map = ConfigMap { data: Some([("Corefile".into(), text)].into()), ..default() };
@@ -84,13 +86,22 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     // CoreDNS reads the API's ClusterIP only at startup.
     let annotations = Some(pod_spec::labels(&[("sublet.dev/api-address", &cx.settings.api_address)]));
     let spec = DeploymentSpec {
-        replicas: cx.settings.dns_replicas.map(u32::cast_signed),
+        replicas: replicas(cx),
         selector: match_labels(labels()),
         template: PodTemplateSpec { metadata: Some(ObjectMeta { annotations, ..metadata() }), spec: Some(pod(cx)) },
         ..default()
     };
     let deployment = Deployment { metadata: metadata(), spec, status: None };
     mirror::fix(cx, DEPLOYMENT.at(NAMESPACE, NAME), json!(deployment));
+}
+
+/// Sublet scales CoreDNS when the control plane becomes replicated, and leaves it to the tenant from then on.
+fn replicas(cx: &Context<'_>) -> Option<i32> {
+    let initial = cx.settings.dns_replicas?.cast_signed();
+    let current = cx.get(Side::Tenant, &DEPLOYMENT.at(NAMESPACE, NAME)).unwrap_or_default();
+    let record: Value = serde_json::from_str(current.annotation(names::FIELDS).unwrap_or_default()).unwrap_or_default();
+    let chosen = current.int("spec.replicas").filter(|_| record.has("spec.replicas"));
+    Some(chosen.and_then(|chosen| i32::try_from(chosen).ok()).unwrap_or(initial))
 }
 
 fn keep_service(cx: &mut Context<'_>, key: &Key) {
@@ -141,6 +152,8 @@ fn pod(cx: &Context<'_>) -> PodSpec {
     let current = cx.get(Side::Tenant, &DEPLOYMENT.at(NAMESPACE, NAME)).unwrap_or_default();
     let current = current.at("spec.template.spec");
     let is_recent = current.has("nodeSelector") || current["containers"][0]["image"] != *cx.settings.dns_image;
+    // The tenant knows its own load.
+    let resources = serde_json::from_value::<ResourceRequirements>(current["containers"][0]["resources"].clone());
     let udp = ContainerPort { protocol: Some("UDP".into()), ..container_port("dns", 53) };
     let container = Container {
         name: NAME.into(),
@@ -148,7 +161,7 @@ fn pod(cx: &Context<'_>) -> PodSpec {
         args: Some(strings(&["-conf", "/etc/coredns/Corefile"])),
         env: is_recent.then(|| pod_spec::go_memory_limit().into()),
         ports: Some(vec![udp, container_port("dns-tcp", 53)]),
-        resources: Some(pod_spec::resources("10m", "32Mi", Some("256Mi"))),
+        resources: Some(resources.unwrap_or_else(|_| pod_spec::resources("10m", "32Mi", Some("256Mi")))),
         security_context: Some(pod_spec::with_net_bind_service()),
         volume_mounts: Some(vec![VolumeMount {
             name: "config".into(),
@@ -181,5 +194,42 @@ fn pod(cx: &Context<'_>) -> PodSpec {
         containers: vec![container],
         volumes: Some(vec![Volume { name: "config".into(), config_map, ..default() }]),
         ..default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::json::merge;
+    use crate::testing::World;
+
+    /// Makes an edit of the tenant's, and returns the Deployment after the plan's patch.
+    fn edited(world: &mut World, edit: impl FnOnce(&mut Value)) -> Value {
+        let place = (Side::Tenant, DEPLOYMENT.at(NAMESPACE, NAME));
+        edit(world.objects.get_mut(&place).unwrap());
+        for action in world.plan(&kind(), &key()).chains.into_iter().flatten().filter(|one| one.address == place.1) {
+            let Verb::Merge(patch) = action.verb else { panic!("the Deployment is replaced") };
+            merge(world.objects.get_mut(&place).unwrap(), &patch);
+        }
+        world.objects[&place].clone()
+    }
+
+    #[test]
+    fn the_tenant_chooses_the_replicas_and_resources_of_coredns_but_not_its_image() {
+        let mut world = World::new();
+        world.settings.dns_image = "coredns:1".into();
+        world.create_planned(&kind(), &key());
+        assert_eq!(edited(&mut world, |dns| dns.set("spec.replicas", 1)).int("spec.replicas"), Some(1));
+        world.settings.dns_replicas = Some(2);
+        assert_eq!(edited(&mut world, |_| {}).int("spec.replicas"), Some(2));
+
+        let change = json!({"image": "other", "resources": {"limits": {"memory": "1Gi"}}});
+        let dns = edited(&mut world, |dns| {
+            dns.set("spec.replicas", 5);
+            dns.visit("spec.template.spec.containers[]", &mut |container| merge(container, &change));
+        });
+        assert_eq!(dns.int("spec.replicas"), Some(5));
+        assert_eq!(dns.each("spec.template.spec.containers[].resources.limits.memory"), ["1Gi"]);
+        assert_eq!(dns.each("spec.template.spec.containers[].image"), ["coredns:1"]);
     }
 }

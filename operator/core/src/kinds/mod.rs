@@ -29,6 +29,7 @@ mod shared;
 pub mod snapshot;
 #[cfg(test)]
 mod tests;
+mod writes;
 
 pub use admission::SERVICE_WEBHOOK_PATH;
 pub use gateway::{ROUTES, TLS_ROUTE};
@@ -67,7 +68,7 @@ pub fn all(settings: &Settings) -> Vec<Kind> {
     kinds.extend(host_classes::kinds(settings));
     kinds.extend(gateway::kinds(settings));
     kinds.extend(snapshot::kinds());
-    kinds.extend(settings.nodes.own_nodes.then(node::leases));
+    kinds.extend([node::leases(), writes::kind()]);
     kinds.extend(settings.plugins.as_ref().map(plugin_rights::kind));
     kinds.extend(shared::kinds(settings));
     kinds

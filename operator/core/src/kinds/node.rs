@@ -13,12 +13,12 @@ use crate::overlay::{Overlay, WrittenBack};
 use crate::patch::with_resource_version;
 use crate::resource::{Key, LEASE, NODE};
 use crate::settings::SYNCER_PORT;
-use crate::sync::{Context, Kind, Scope, Side, Topic, Verb, Watch};
+use crate::sync::{Context, Kind, Lane, Scope, Side, Topic, Verb, Watch};
 use crate::workload::is_tolerated;
 
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 /// Annotation on a mirror: a [`Record`].
-const RECORD: &str = "sublet.dev/host-state";
+pub(super) const RECORD: &str = "sublet.dev/host-state";
 /// Taint on a node that has left the selection, and is shown only until the tenant's pods have left it too.
 const DESELECTED: &str = "sublet.dev/deselected";
 const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
@@ -120,7 +120,10 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         );
     }
     match mirror {
-        None => cx.write(Side::Tenant, address.clone(), Verb::Create(address.object(wanted))),
+        None => {
+            cx.maintains(&address, &Value::Null);
+            cx.write(Side::Tenant, address.clone(), Verb::Create(address.object(wanted)));
+        }
         Some(mirror) if IMMUTABLE.iter().any(|path| mirror.has(path) && mirror.at(path) != wanted.at(path)) => {
             cx.delete(Side::Tenant, NODE, &mirror, None);
         }
@@ -134,9 +137,11 @@ fn update(cx: &mut Context<'_>, mirror: &Value, wanted: &Value) {
         ours.set_annotation(RECORD, node.annotation(RECORD));
         ours
     };
+    cx.maintains(&NODE.of(mirror), &ours(wanted));
     if let Some(patch) = difference(&ours(mirror), &ours(wanted)) {
         cx.write(Side::Tenant, NODE.of(mirror), Verb::Merge(with_resource_version(mirror, patch)));
     } else {
+        cx.maintains(&NODE.of(mirror).part("status"), &wanted["status"]);
         let mut status = wanted["status"].clone();
         status.visit("conditions[]", &mut |condition| drop(condition.unset("lastHeartbeatTime")));
         if difference(&mirror["status"], &status).is_some() {
@@ -190,20 +195,45 @@ fn wanted(cx: &Context<'_>, host: &Value, overlay: &Overlay, selected: bool) -> 
     without_nulls(wanted)
 }
 
-/// Stops the tenant's node lifecycle controller, which runs for its own nodes, from marking the mirrors unreachable.
+/// A Lease for each mirror, which `kubectl describe node` looks for. It is renewed only where the tenant's node
+/// lifecycle controller runs, for its own nodes, and would otherwise mark the mirrors unreachable.
 pub fn leases() -> Kind {
-    let nodes = Watch::each(Side::Tenant, NODE);
+    let nodes = Watch { lane: Lane::Status, ..Watch::each(Side::Tenant, NODE) };
     let leases = Watch { scope: Scope::Namespace(LEASE_NAMESPACE), ..Watch::new(Side::Tenant, LEASE) };
-    Kind::new(LEASE.kind, [nodes, leases], |cx, key| {
-        let Some(mirror) = cx.get(Side::Tenant, &NODE.keyed(key)).filter(is_mirror) else { return };
-        let address = LEASE.at(LEASE_NAMESPACE, &key.name);
-        let lease = cx.get(Side::Tenant, &address);
-        match lease.as_ref().and_then(|lease| lease.time("spec.renewTime")?.checked_add(LEASE_RENEWAL).ok()) {
-            Some(due) if due > cx.now => cx.wake_at(due),
-            _ => drop(cx.ensure(Side::Tenant, address, lease.as_ref(), json!({
-                "metadata": {"ownerReferences": [NODE.owner(&key.name, mirror.uid(), false)]},
-                "spec": {"holderIdentity": key.name, "leaseDurationSeconds": 40, "renewTime": format!("{:.6}", cx.now)},
-            }))),
+    Kind::new(LEASE.kind, [nodes, leases], plan_lease)
+}
+
+fn plan_lease(cx: &mut Context<'_>, key: &Key) {
+    let Some(mirror) = cx.get(Side::Tenant, &NODE.keyed(key)).filter(is_mirror) else { return };
+    let address = LEASE.at(LEASE_NAMESPACE, &key.name);
+    let lease = cx.get(Side::Tenant, &address);
+    let due = lease.as_ref().and_then(|lease| lease.time("spec.renewTime")?.checked_add(LEASE_RENEWAL).ok());
+    if let Some(due) = due.filter(|due| *due > cx.now) {
+        return cx.wake_at(due);
+    }
+    let renewed = cx.settings.nodes.own_nodes.then(|| format!("{:.6}", cx.now));
+    let wanted = json!({
+        "metadata": {"ownerReferences": [NODE.owner(&key.name, mirror.uid(), false)]},
+        "spec": {"holderIdentity": key.name, "leaseDurationSeconds": 40, "renewTime": renewed},
+    });
+    cx.ensure(Side::Tenant, address, lease.as_ref(), wanted);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::World;
+
+    #[test]
+    fn a_mirror_has_a_lease_that_is_renewed_only_beside_the_tenants_own_nodes() {
+        for own_nodes in [false, true] {
+            let (mut world, key) = (World::new(), Key::new("", "node1"));
+            world.settings.nodes.own_nodes = own_nodes;
+            world.put(Side::Tenant, &NODE.keyed(&key), json!({})).set_label(names::MIRROR, "true");
+            assert_eq!(world.writes(&leases(), &key), ["tenant create Lease"]);
+            world.create_planned(&leases(), &key);
+            let plan = world.plan(&leases(), &key);
+            assert_eq!((plan.chains.len(), plan.wake_after), (0, own_nodes.then_some(LEASE_RENEWAL)));
         }
-    })
+    }
 }

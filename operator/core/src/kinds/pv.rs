@@ -35,6 +35,9 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         .zip(wanted.as_ref())
         .is_some_and(|(current, wanted)| current.annotation(names::UID) == wanted.annotation(names::UID));
     let phase = if stays { "Bound" } else { "Released" };
+    if stays {
+        cx.maintains(&address.clone().part("status"), &Value::Null);
+    }
     match current.filter(mirror::is_mirror) {
         // The tenant's PV protection controller removes its finalizer only from a PV that is not Bound.
         Some(current) if current.text("status.phase") != phase => {

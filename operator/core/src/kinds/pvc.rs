@@ -2,17 +2,22 @@
 
 use serde_json::{Value, json};
 
+use super::host_classes;
 use super::snapshot::{self, SNAPSHOT};
 use crate::json::{Json, merge};
 use crate::patch::with_resource_version;
 use crate::resource::{Key, NAMESPACE, POD, PV, PVC, STORAGE_CLASS};
 use crate::sync::fields::{self, Fields, Newer};
-use crate::sync::{Context, Kind, Side, Topic, Verb, copy};
+use crate::sync::{Context, Kind, Side, Topic, Verb, copy, mirror};
 use crate::{names, quantity};
 
 const BOUND: &str = "pv.kubernetes.io/bind-completed";
 /// Annotation on a copy: what a restored PVC asked for when it adopted the copy. Only another request resizes the copy.
 const RESTORED_REQUEST: &str = "sublet.dev/restored-request";
+/// Kubernetes still obeys it, and prefers it to `spec.storageClassName`.
+pub const LEGACY_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+pub const HOST_SELECTS_NODE: &str = "the annotation volume.kubernetes.io/selected-node has no effect in a tenant: the host's scheduler chooses the node";
 const STORAGE: &str = "storage";
 const UNUSED: &str = "Unused";
 const SOURCES: [&str; 2] = ["spec.dataSource", "spec.dataSourceRef"];
@@ -95,7 +100,13 @@ fn adopt(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
 fn translate(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
     fields::check(TABLE, pvc)?;
     fields::check_skew(NEWER, cx.settings, pvc)?;
-    cx.settings.bounds.storage_classes.check("StorageClass", pvc.text("spec.storageClassName"))?;
+    let class = class_name(pvc);
+    cx.settings.bounds.storage_classes.check("StorageClass", class.unwrap_or_default())?;
+    // The host would say that it has no such class, while the tenant lists it.
+    let is_on_host = cx.get(Side::Host, &STORAGE_CLASS.at("", class.unwrap_or_default())).is_some();
+    if let Some(reason) = own_class(cx, pvc).filter(|_| !is_on_host) {
+        return Err(reason);
+    }
     let known = |source: &Value| {
         let of = |resource: crate::resource::Resource| {
             source["kind"] == resource.kind && source.text("apiGroup") == resource.group()
@@ -110,13 +121,39 @@ fn translate(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
     }
     let mut copy = copy::blank(cx, PVC, pvc);
     copy.set("spec", pvc["spec"].clone());
+    copy.set("spec.storageClassName", class);
     for path in SOURCES {
         copy.visit(&format!("{path}.name"), &mut |name| copy::rename(pvc.namespace(), name));
     }
     Ok(copy)
 }
 
+fn class_name(pvc: &Value) -> Option<&str> {
+    pvc.annotation(LEGACY_CLASS).or(pvc.at("spec.storageClassName").as_str())
+}
+
+fn own_class(cx: &Context<'_>, pvc: &Value) -> Option<String> {
+    let class = cx.get(Side::Tenant, &STORAGE_CLASS.at("", class_name(pvc)?))?;
+    host_classes::own_class(cx, STORAGE_CLASS, &class)
+}
+
+/// Tells of what a plain cluster would go by in provisioning this PVC, and the host does not.
+fn warn_before_binding(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
+    let defaulted = copy.at("spec.storageClassName").as_str().filter(|_| class_name(pvc).is_none());
+    let warnings = [
+        own_class(cx, pvc),
+        defaulted.map(|class| format!("this PVC has no StorageClass, so the host has given it its default, {class}")),
+        pvc.annotation(SELECTED_NODE).map(|_| HOST_SELECTS_NODE.to_owned()),
+    ];
+    for message in warnings.into_iter().flatten() {
+        cx.warn(PVC, pvc, "Unsupported", &message);
+    }
+}
+
 fn follow(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
+    if !is_bound(pvc) {
+        warn_before_binding(cx, pvc, copy);
+    }
     let wanted = updated(cx, pvc, copy);
     cx.ensure(Side::Host, PVC.of(copy), Some(copy), wanted);
 
@@ -128,7 +165,7 @@ fn follow(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
         return;
     }
     let (status, writes) = (with_tenants_conditions(pvc, copy::status(cx, pvc, copy)), cx.plan.chains.len());
-    cx.set_status(PVC, pvc, &status);
+    mirror::set_status(cx, PVC, pvc, &status);
     if cx.plan.chains.len() == writes && is_outgrown(pvc, copy) {
         raise_request(cx, pvc, copy);
     }
@@ -203,7 +240,8 @@ fn lose(cx: &mut Context<'_>, pvc: &Value) {
     }
     if cx.view().live(Side::Host, &cx.copy_address(PVC, &Key::of(pvc))).is_none() {
         cx.warn(PVC, pvc, "ClaimLost", "Bound claim has lost its PersistentVolume. Data on the volume is lost!");
-        cx.set_status(PVC, pvc, &json!({"phase": "Lost"}));
+        let status = with_tenants_conditions(pvc, json!({"phase": "Lost"}));
+        mirror::set_status(cx, PVC, pvc, &status);
     }
 }
 

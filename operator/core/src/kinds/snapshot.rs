@@ -2,23 +2,31 @@
 
 use serde_json::{Value, json};
 
-use super::definition;
+use super::{definition, host_classes};
 use crate::json::{Json, merge};
 use crate::names;
-use crate::resource::{Key, Resource};
+use crate::resource::{Key, PVC, Resource, STORAGE_CLASS};
 use crate::sync::copy::{self, Translation};
 use crate::sync::{Context, Kind, Side, mirror};
 
 pub const SNAPSHOT: Resource = Resource::new("snapshot.storage.k8s.io/v1", "VolumeSnapshot", "volumesnapshots");
 pub const CLASS: Resource = Resource::new("snapshot.storage.k8s.io/v1", "VolumeSnapshotClass", "volumesnapshotclasses");
 const SOURCE: &str = "spec.source.persistentVolumeClaimName";
+const CLASS_NAME: &str = "volumeSnapshotClassName";
 const TAKEN: &str = "status.boundVolumeSnapshotContentName";
+pub(super) const FOREIGN_CONTENT: &str =
+    "spec.source.volumeSnapshotContentName is not supported in a tenant: the contents are the host's";
 const GONE: &str = "the snapshot is gone from the host, and taking it again would give other data";
 const NAME_TAKEN: &str = "the host keeps another snapshot of this name, which etcd no longer has. Once this \
                           VolumeSnapshot is deleted, a PVC can name the kept one as its dataSource";
 
 pub fn kinds() -> [Kind; 2] {
-    [Kind::copied(SNAPSHOT, plan), mirror::kind(CLASS, |_, class| Some(class.pick(&["driver", "deletionPolicy"])))]
+    let classes = mirror::kind_with_advice(
+        CLASS,
+        |cx, class| Some(host_classes::shown(cx, CLASS, class, &["driver", "deletionPolicy"])),
+        |cx, class| host_classes::own_class(cx, CLASS, class),
+    );
+    [Kind::copied(SNAPSHOT, plan), classes]
 }
 
 fn plan(cx: &mut Context<'_>, key: &Key) {
@@ -30,7 +38,12 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         (None, Some(copy)) if is_inherited(cx, &copy) => {}
         (Some(original), Some(copy)) if is_anothers(cx, &copy, &original) => fail(cx, &original, NAME_TAKEN),
         (Some(original), None) if original.has(TAKEN) => fail(cx, &original, GONE),
-        _ => copy::keep_with_status(cx, SNAPSHOT, key, translate),
+        _ => {
+            if let Some((original, copy)) = copy::keep(cx, SNAPSHOT, key, translate) {
+                let status = copy::status(cx, &original, &copy);
+                mirror::set_status(cx, SNAPSHOT, &original, &status);
+            }
+        }
     }
 }
 
@@ -52,7 +65,7 @@ fn fail(cx: &mut Context<'_>, snapshot: &Value, message: &str) {
     cx.warn(SNAPSHOT, snapshot, "Unsupported", message);
     let mut status = snapshot["status"].clone();
     merge(&mut status, &json!({"readyToUse": false, "error": {"message": message}}));
-    cx.set_status(SNAPSHOT, snapshot, &status);
+    mirror::set_status(cx, SNAPSHOT, snapshot, &status);
 }
 
 /// Refuses to fill a PVC from a restored snapshot whose name stands for a newer one on the host.
@@ -65,15 +78,30 @@ pub(super) fn check_source(cx: &Context<'_>, key: &Key) -> Result<(), String> {
     }
 }
 
-fn translate(_: &mut Context<'_>, snapshot: &Value, mut copy: Value) -> Translation {
+fn translate(cx: &mut Context<'_>, snapshot: &Value, mut copy: Value) -> Translation {
     if !snapshot.has(SOURCE) {
-        return Err(
-            "spec.source.volumeSnapshotContentName is not supported in a tenant: the contents are the host's".into()
-        );
+        return Err(FOREIGN_CONTENT.into());
     }
     copy.set("spec", snapshot["spec"].pick(&["source.persistentVolumeClaimName", "volumeSnapshotClassName"]));
+    if !snapshot["spec"].has(CLASS_NAME) {
+        let held = copy::held(cx, SNAPSHOT, snapshot);
+        let class = held.map_or_else(|| default_class(cx, snapshot), |held| held["spec"][CLASS_NAME].clone());
+        copy.map_mut("spec").insert(CLASS_NAME.to_owned(), class);
+    }
     copy.visit(SOURCE, &mut |name| copy::rename(snapshot.namespace(), name));
     Ok(Some(copy))
+}
+
+/// The name of the tenant's default among the host's classes for the PVC's driver. Without one, the host chooses.
+fn default_class(cx: &Context<'_>, snapshot: &Value) -> Value {
+    let pvc = cx.get(Side::Tenant, &PVC.at(snapshot.namespace(), snapshot.text(SOURCE))).unwrap_or_default();
+    let storage = cx.get(Side::Tenant, &STORAGE_CLASS.at("", pvc.text("spec.storageClassName"))).unwrap_or_default();
+    let is_default = |class: &&Value| {
+        mirror::is_mirror(class)
+            && class["driver"] == storage["provisioner"]
+            && class.annotation(host_classes::DEFAULT_SNAPSHOT_CLASS) == Some("true")
+    };
+    json!(cx.view().list(Side::Tenant, CLASS, "").iter().find(is_default).map(Json::name))
 }
 
 #[cfg(test)]
@@ -91,6 +119,22 @@ mod tests {
         world.facts.push((Topic::Shared("volumesnapshots.snapshot.storage.k8s.io".into()), json!(["v1"])));
         world.put(Side::Tenant, &SNAPSHOT.keyed(&key()), fields).set(SOURCE, "data");
         world
+    }
+
+    #[test]
+    fn a_snapshot_gets_the_tenants_default_class_for_its_driver_and_keeps_it() {
+        let (mut world, [kind, _]) = (world_with(json!({})), kinds());
+        world.put(Side::Tenant, &PVC.at("shop", "data"), json!({"spec": {"storageClassName": "fast"}}));
+        world.put(Side::Tenant, &STORAGE_CLASS.at("", "fast"), json!({"provisioner": "disk"}));
+        for (name, driver) in [("files", "file"), ("nightly", "disk")] {
+            let class =
+                world.put(Side::Tenant, &CLASS.at("", name), names::marked(json!({"driver": driver}), &json!({})));
+            class.set_annotation(host_classes::DEFAULT_SNAPSHOT_CLASS, "true");
+        }
+        world.create_planned(&kind, &key());
+        assert_eq!(pair(&world.context(), &key()).1.unwrap()["spec"][CLASS_NAME], "nightly");
+        world.objects.remove(&(Side::Tenant, CLASS.at("", "nightly")));
+        assert_eq!(world.writes(&kind, &key()), [""; 0]);
     }
 
     #[test]

@@ -100,6 +100,8 @@ pub struct Plan {
     /// For the tenant. One that the last plan also had is not sent again.
     pub events: Vec<Value>,
     pub wake_after: Option<Duration>,
+    /// What Sublet owns in the tenant, each with a hash of what is wanted there. See [`Context::maintains`].
+    pub maintained: Vec<(Address, String)>,
 }
 
 pub struct Context<'a> {
@@ -172,6 +174,12 @@ impl<'a> Context<'a> {
             Some(current) => patch::towards(current, wanted).map(Verb::Merge),
         };
         verb.map(|verb| self.write(side, address, verb)).is_none()
+    }
+
+    /// Declares an object or status in the tenant as Sublet's. If it had what is `wanted`, and needs a write although
+    /// `wanted` is the same, the tenant has changed it. The engine then gives it the Event `Reverted`.
+    pub fn maintains(&mut self, address: &Address, wanted: &Value) {
+        self.plan.maintained.push((address.clone(), hash(&[&wanted.to_string()])));
     }
 
     /// Replaces the status of a tenant's object, unless it is equal.

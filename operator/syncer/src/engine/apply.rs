@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use serde_json::Value;
 use sublet_core::json::Json;
 use sublet_core::resource::{EVENT, POD};
@@ -14,6 +15,7 @@ use sublet_runtime::queue::Next;
 use super::Engine;
 use super::graph::Task;
 use super::repeats::Advice;
+use super::reverts::{Applied, leaves};
 use super::view::Pass;
 
 static WRITES: LazyLock<IntCounterVec> = LazyLock::new(|| {
@@ -52,8 +54,9 @@ impl Engine<'_> {
         let mut plan = pass.plan_fully(&kind.plan).await?;
         self.graph.state(task, std::mem::take(&mut plan.facts));
         let mut failed = pass.went_unanswered();
+        let mut applied = Vec::new();
         for chain in &plan.chains {
-            let Err(setback) = self.apply_chain(task, chain).await else { continue };
+            let Err(setback) = self.apply_chain(task, chain, &mut applied).await else { continue };
             let (reason, message) = match setback {
                 Setback::Passing => {
                     failed = true;
@@ -70,10 +73,12 @@ impl Engine<'_> {
             };
             let report = pass.plan_fully(|cx, key| kind.report(cx, key, reason, &message)).await?;
             for chain in &report.chains {
-                let _ = self.apply_chain(task, chain).await;
+                let _ = self.apply_chain(task, chain, &mut Vec::new()).await;
             }
             plan.events.extend(report.events);
         }
+        let reverted = self.graph.memory(task, |memory| memory.reverts.note(&plan, &applied, Timestamp::now()));
+        plan.events.extend(reverted);
         self.send_events(task, plan.events).await;
         Ok(if failed { Next::Retry } else { plan.wake_after.map_or(Next::Rest, Next::After) })
     }
@@ -88,14 +93,21 @@ impl Engine<'_> {
         }
     }
 
-    async fn apply_chain(&self, task: &Task, chain: &[Action]) -> Result<(), Setback> {
+    async fn apply_chain<'p>(
+        &self,
+        task: &Task,
+        chain: &'p [Action],
+        applied: &mut Vec<Applied<'p>>,
+    ) -> Result<(), Setback> {
         for action in chain {
-            self.apply(task, action).await?;
+            let changed = self.apply(task, action).await?;
+            applied.push((action, changed));
         }
         Ok(())
     }
 
-    async fn apply(&self, task: &Task, Action { side, address, verb }: &Action) -> Result<(), Setback> {
+    /// Returns the API server's reply, unless the write changed nothing.
+    async fn apply(&self, task: &Task, Action { side, address, verb }: &Action) -> Result<Option<Value>, Setback> {
         if *side == Side::Host {
             self.admit(address, verb).await.map_err(|cause| Setback::Refused(Side::Host, cause))?;
         }
@@ -109,7 +121,7 @@ impl Engine<'_> {
             Verb::MergeLists(patch) => api.merge_lists(address, patch).await,
             Verb::Merge(patch) => {
                 match self.graph.memory(task, |memory| memory.repeats.advise(address, patch, Instant::now())) {
-                    Advice::Futile => return Ok(()),
+                    Advice::Futile => return Ok(None),
                     Advice::Contested(delay) => {
                         return Err(Setback::Contested { fields: leaves(patch, "").join(", "), delay });
                     }
@@ -129,10 +141,12 @@ impl Engine<'_> {
             Ok(reply) => {
                 WRITES.with_label_values(&[side.name(), address.resource.kind]).inc();
                 self.cache(*side, address.resource).into_iter().for_each(|(_, _, cache)| cache.remember(reply.clone()));
-                return Ok(());
+                let version = "metadata.resourceVersion";
+                let is_futile = matches!(verb, Verb::Merge(patch) if patch.at(version) == reply.at(version));
+                return Ok((!is_futile).then_some(reply));
             }
             // The watch will deliver the change.
-            Err(Error::Refused { status, .. }) if status["reason"] == "AlreadyExists" => return Ok(()),
+            Err(Error::Refused { status, .. }) if status["reason"] == "AlreadyExists" => return Ok(None),
             Err(error) => error,
         };
         if error.is_transient() || matches!(error.code(), Some(404 | 409)) {
@@ -145,13 +159,4 @@ impl Engine<'_> {
         tracing::warn!(side = side.name(), %address, cause, "a write was refused");
         Err(Setback::Refused(*side, cause))
     }
-}
-
-/// The paths that a merge patch sets.
-fn leaves(patch: &Value, under: &str) -> Vec<String> {
-    if !patch.is_object() {
-        return vec![under.trim_start_matches('.').to_owned()];
-    }
-    let fields = patch.entries("").filter(|(name, _)| *name != "resourceVersion");
-    fields.flat_map(|(name, value)| leaves(value, &format!("{under}.{name}"))).collect()
 }

@@ -15,6 +15,7 @@ use sublet_runtime::queue::Queue;
 use tokio::sync::Notify;
 
 use super::repeats::Repeats;
+use super::reverts::Reverts;
 
 /// The source of reads that are of topics, not of a cache.
 const TOPICS: usize = usize::MAX;
@@ -52,6 +53,7 @@ pub struct Memory {
     pub events: Vec<String>,
     pub departed: Option<Box<Value>>,
     pub repeats: Repeats,
+    pub reverts: Reverts,
 }
 
 #[derive(Default)]

@@ -5,6 +5,7 @@ mod backlog;
 mod graph;
 mod limits;
 mod repeats;
+mod reverts;
 mod view;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,6 +16,7 @@ pub use backlog::Backlog;
 use futures::FutureExt;
 use futures::future::join_all;
 use graph::{Graph, Task};
+use jiff::Timestamp;
 use serde_json::Value;
 use sublet_core::resource::{Address, POD, Resource};
 use sublet_core::sync::{Kind, Lane, Scope, Side, Topic, Watch};
@@ -111,6 +113,8 @@ impl<'a> Engine<'a> {
             // One with nothing to do is planned again only if what it read changes, a later plan's facts included.
             if !plan.chains.is_empty() || !plan.events.is_empty() || pass.has_loose_ends() {
                 self.graph.queue.add(task.clone(), Lane::Status as usize);
+            } else {
+                self.graph.memory(&task, |memory| memory.reverts.note(&plan, &[], Timestamp::now()));
             }
             self.graph.state(&task, plan.facts);
             pass.finish();

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 use sublet_core::kinds::ROUTES;
 use sublet_core::names::TenantId;
-use sublet_core::resource::{DEFINITION, EVENT, Key, PDB, PVC};
+use sublet_core::resource::{DEFINITION, EVENT, Key, PDB, PVC, STORAGE_CLASS};
 use sublet_core::settings::Settings;
 use sublet_runtime::api::Api;
 use sublet_testing::FakeApi;
@@ -152,4 +152,23 @@ async fn a_lost_pvc_is_reported_until_it_is_deleted() {
     session.until(|session| session.report().lost_claims == ["shop/data"]).await;
     session.tenant.remove(&address);
     session.until(|session| session.report().lost_claims.is_empty()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_what_the_tenant_did_to_a_mirror_gives_it_an_event() {
+    let (session, address) = (Session::start(Settings::default()).await, STORAGE_CLASS.at("", "fast"));
+    let has_policy = |session: &Session, policy: &str| {
+        session.tenant.get(&address).is_some_and(|class| class["reclaimPolicy"] == policy)
+    };
+    let reverted =
+        |session: &Session| session.tenant.list(EVENT).iter().filter(|one| one["reason"] == "Reverted").count();
+    for policy in ["Delete", "Retain"] {
+        session.host.put(&address, json!({"reclaimPolicy": policy}));
+        session.until(|session| has_policy(session, policy)).await;
+    }
+    assert_eq!(reverted(&session), 0);
+    session.tenant.put(&address, json!({"reclaimPolicy": "Delete"}));
+    session.until(|session| has_policy(session, "Retain") && reverted(session) == 1).await;
+    session.tenant.remove(&address);
+    session.until(|session| has_policy(session, "Retain") && reverted(session) == 2).await;
 }

@@ -160,3 +160,25 @@ fn a_bound_pvc_with_no_copy_is_lost_and_reported() {
     assert_eq!(settle(&mut world).facts, [(Topic::LostClaims, json!("shop/data"))]);
     assert_eq!(original(&mut world).text("status.phase"), "Lost");
 }
+
+#[test]
+fn a_pvc_of_a_class_that_only_the_tenant_has_is_told_that_nothing_provisions_it() {
+    let mut world = World::new();
+    world.put(Side::Tenant, &STORAGE_CLASS.at("", "mine"), json!({"provisioner": "example.com/mine"}));
+    world.put(Side::Tenant, &PVC.keyed(&key()), json!({"spec": {"storageClassName": "mine"}}));
+    let plan = world.plan(&kind(), &key());
+    assert!(plan.chains.is_empty() && plan.events[0].text("message").contains("only in the tenant"), "{plan:?}");
+
+    world.put(Side::Host, &STORAGE_CLASS.at("", "mine"), json!({}));
+    world.create_planned(&kind(), &key());
+    assert!(world.plan(&kind(), &key()).events[0].text("message").contains("the host uses its own"));
+}
+
+#[test]
+fn the_annotation_that_names_a_storage_class_is_obeyed() {
+    let mut world = World::new();
+    world.put(Side::Tenant, &PVC.keyed(&key()), json!({"spec": {}})).set_annotation(LEGACY_CLASS, "slow");
+    world.create_planned(&kind(), &key());
+    assert_eq!(held(&world).text("spec.storageClassName"), "slow");
+    assert!(settle(&mut world).events.is_empty());
+}

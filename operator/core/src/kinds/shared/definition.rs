@@ -41,9 +41,11 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         }
         _ => complain(cx, Reason::Starting, format!("the tenant does not serve {key} yet")),
     }
-    if !current.as_ref().is_some_and(Json::is_terminating) {
-        let wanted = wanted(&shared.served, &host, current.as_ref().unwrap_or(&Value::Null));
-        cx.ensure(Side::Tenant, address, current.as_ref(), wanted);
+    let wanted = wanted(&shared.served, &host, current.as_ref().unwrap_or(&Value::Null));
+    if current.as_ref().is_some_and(Json::is_terminating) {
+        cx.maintains(&address, &wanted);
+    } else {
+        mirror::ensure(cx, address, current.as_ref(), wanted);
     }
 }
 

@@ -7,7 +7,7 @@ use crate::patch::with_resource_version;
 use crate::reason::Reason;
 use crate::resource::{Key, NAMESPACE};
 use crate::sharing::Served;
-use crate::sync::{Context, Side, Topic, Verb};
+use crate::sync::{Context, Side, Topic, Verb, mirror};
 
 /// Reports a problem in the VirtualCluster's condition.
 pub fn complain(cx: &mut Context<'_>, reason: Reason, message: String) {
@@ -25,7 +25,7 @@ pub fn has_room(cx: &mut Context<'_>, key: &Key) -> bool {
 
 pub fn set_status(cx: &mut Context<'_>, served: &Served, object: &Value, status: &Value) {
     if served.has_status {
-        cx.set_status(served.resource(), object, status);
+        mirror::set_status(cx, served.resource(), object, status);
     } else if let Some(change) = difference(&object["status"], status) {
         cx.write(
             Side::Tenant,

@@ -15,6 +15,7 @@ use sublet_runtime::queue::Queue;
 use tokio::sync::Notify;
 
 use super::repeats::Repeats;
+use super::reverts::Reverts;
 
 /// The source of reads that are of topics, not of a cache.
 const TOPICS: usize = usize::MAX;
@@ -52,6 +53,7 @@ pub struct Memory {
     pub events: Vec<String>,
     pub departed: Option<Box<Value>>,
     pub repeats: Repeats,
+    pub reverts: Reverts,
 }
 
 #[derive(Default)]
@@ -191,7 +193,9 @@ impl Graph {
                     self.queue.add(Task::new(kind, key.clone()), Lane::Spec as usize);
                 }
             }
-            Topic::DnsPods | Topic::DroppedAnnotations | Topic::KeptClaims | Topic::Overlays => self.news.notify_one(),
+            Topic::DnsPods | Topic::DroppedAnnotations | Topic::KeptClaims | Topic::LostClaims | Topic::Overlays => {
+                self.news.notify_one()
+            }
             _ => {}
         }
     }

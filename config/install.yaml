@@ -1805,8 +1805,9 @@ spec:
                     minimum: 1
                     type: integer
                   restore:
-                    description: 'Replaces all of the tenant''s objects with those
-                      of a backup, once. Default: none.'
+                    description: |-
+                      Replaces all of the tenant's objects, once. To ask again for what was restored, refused or has failed, remove
+                      `restore` and add it. Default: none.
                     properties:
                       destination:
                         description: 'Where the file is. Default: `backups.destination`.'
@@ -1922,14 +1923,29 @@ spec:
                             self.?s3.?credentialsSecretName.hasValue() || self.?gcs.?credentialsSecretName.hasValue()
                             || self.?azure.?credentialsSecretName.hasValue()
                       file:
-                        description: The backup's `status.file`. To ask again for
-                          a file that was restored or refused, remove `restore` and
-                          add it.
+                        description: The backup's `status.file`.
                         pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
                         type: string
-                    required:
-                    - file
+                      fromMember:
+                        description: Recovers an etcd that has lost its quorum, from
+                          the member with this ordinal. The others' data is discarded.
+                        format: uint32
+                        maximum: 2
+                        minimum: 0
+                        type: integer
+                      skipSave:
+                        description: 'Does not save the present objects first, so
+                          this restore cannot be undone. Default: false.'
+                        type: boolean
+                      undo:
+                        description: 'Restores the objects that were saved before
+                          the last restore. Default: false.'
+                        type: boolean
                     type: object
+                    x-kubernetes-validations:
+                    - message: give one of file, fromMember and undo
+                      rule: '[has(self.file), has(self.fromMember), self.?undo.orValue(false)].exists_one(given,
+                        given)'
                   schedule:
                     description: 'When to take a backup, as five cron fields or a
                       word such as `@daily`. Default: never.'
@@ -1945,7 +1961,8 @@ spec:
                 - message: a schedule needs a destination
                   rule: '!has(self.schedule) || has(self.destination)'
                 - message: a restore needs the destination that holds its file
-                  rule: '!has(self.restore) || has(self.restore.destination) || has(self.destination)'
+                  rule: '!has(self.restore) || !has(self.restore.file) || has(self.restore.destination)
+                    || has(self.destination)'
               bootstrap:
                 description: Manifests that are kept applied in the tenant.
                 properties:
@@ -1991,12 +2008,20 @@ spec:
                     - message: a feature gate's name has only letters and digits
                       rule: self.all(gate, gate.matches('^[A-Za-z0-9]{1,100}$'))
                   keyGenerations:
-                    description: Rotates the tenant's keys, with an overlap that the
-                      class sets.
+                    description: Rotates the tenant's CAs, its service-account key,
+                      or the key that encrypts its Secrets.
                     properties:
                       authority:
                         description: 'The generation of the CAs. Raise it to replace
                           them, and so revoke every client certificate. Default: none.'
+                        format: uint32
+                        maximum: 1000000000
+                        minimum: 1
+                        type: integer
+                      encryption:
+                        description: |-
+                          The generation of the key that encrypts Secrets in etcd. Raise it to replace the key, and rewrite every Secret
+                          with the new one. Default: none.
                         format: uint32
                         maximum: 1000000000
                         minimum: 1
@@ -2438,6 +2463,12 @@ spec:
               observedGeneration: -1
             description: What the operator last observed. It follows kstatus.
             properties:
+              availableVersions:
+                description: The Kubernetes releases that the class offers on this
+                  host, oldest first.
+                items:
+                  type: string
+                type: array
               components:
                 description: The etcd and CoreDNS in use.
                 properties:
@@ -2558,6 +2589,12 @@ spec:
                 description: The generation of the spec that the conditions describe.
                 format: int64
                 type: integer
+              quota:
+                additionalProperties:
+                  type: string
+                description: '`spec.hard` of the ResourceQuota that bounds the tenant''s
+                  objects on the host.'
+                type: object
               sleep:
                 description: The tenant's sleep state, if it has ever been asked to
                   sleep or wake.
@@ -2736,6 +2773,7 @@ rules:
     verbs: [bind]
   # Evictions, drains and write-back.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete, deletecollection]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
@@ -3115,6 +3153,54 @@ spec:
         'the VirtualCluster ' + params.metadata.name + ' in it is protected; set its spec.deletionProtection to false first'
       reason: Forbidden
 ---
+# Source: sublet/templates/guards.yaml
+# A mirror is all that guards a tenant's pods while the operator is down, and only a running syncer could put it back.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: sublet-protect-mirrors
+spec:
+  matchConstraints:
+    namespaceSelector:
+      matchLabels: {sublet.dev/component: workloads}
+    objectSelector:
+      matchExpressions: [{key: sublet.dev/namespace, operator: Exists}]
+    resourceRules:
+      - {apiGroups: [policy], apiVersions: [v1], resources: [poddisruptionbudgets], operations: [UPDATE, DELETE]}
+  matchConditions:
+    - name: not-sublet
+      expression: "!request.userInfo.username.startsWith('system:serviceaccount:sublet-system:')"
+  validations:
+    - expression: >-
+        has(namespaceObject.metadata.deletionTimestamp) || object != null && object.spec == oldObject.spec
+      message: >-
+        this mirrors a tenant's PodDisruptionBudget: change that one, or limit how long it may hold a drain with the
+        class's drain.maxHoldSeconds
+      reason: Forbidden
+---
+# Source: sublet/templates/guards.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: sublet-explain-etcd-volumes
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    objectSelector:
+      matchLabels: {sublet.dev/component: control-plane}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [persistentvolumeclaims], operations: [DELETE]}
+  matchConditions:
+    - name: not-sublet-or-a-controller
+      expression: >-
+        !['sublet-system', 'kube-system'].exists(name,
+        request.userInfo.username.startsWith('system:serviceaccount:' + name + ':'))
+  validations:
+    - expression: "oldObject.metadata.?annotations[?'sublet.dev/discard-data'].orValue('') == 'true'"
+      message: >-
+        this PVC holds a tenant's etcd. Its pod restarts, and unless two other members have the data, Sublet binds the
+        same PV again. To give up the data, first annotate the PVC with sublet.dev/discard-data=true
+---
 # Source: sublet/templates/rbac-sharing.yaml
 # Bounds `escalate`, which would otherwise reach everything.
 apiVersion: admissionregistration.k8s.io/v1
@@ -3155,6 +3241,25 @@ spec:
   # Every VirtualCluster in the namespace that is to be deleted.
   paramRef: {selector: {}, parameterNotFoundAction: Allow}
   validationActions: [Deny]
+
+---
+# Source: sublet/templates/guards.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: sublet-protect-mirrors
+spec:
+  policyName: sublet-protect-mirrors
+  validationActions: [Deny]
+---
+# Source: sublet/templates/guards.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: sublet-explain-etcd-volumes
+spec:
+  policyName: sublet-explain-etcd-volumes
+  validationActions: [Warn]
 
 ---
 # Source: sublet/templates/rbac-sharing.yaml

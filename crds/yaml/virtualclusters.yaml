@@ -315,7 +315,9 @@ spec:
                     minimum: 1.0
                     type: integer
                   restore:
-                    description: "Replaces all of the tenant's objects with those of a backup, once. Default: none."
+                    description: |-
+                      Replaces all of the tenant's objects, once. To ask again for what was restored, refused or has failed, remove
+                      `restore` and add it. Default: none.
                     properties:
                       destination:
                         description: "Where the file is. Default: `backups.destination`."
@@ -425,14 +427,27 @@ spec:
                             self.?s3.?credentialsSecretName.hasValue() || self.?gcs.?credentialsSecretName.hasValue() ||
                             self.?azure.?credentialsSecretName.hasValue()
                       file:
-                        description: >-
-                          The backup's `status.file`. To ask again for a file that was restored or
-                          refused, remove `restore` and add it.
+                        description: The backup's `status.file`.
                         pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
                         type: string
-                    required:
-                    - file
+                      fromMember:
+                        description: >-
+                          Recovers an etcd that has lost its quorum, from the member with this ordinal.
+                          The others' data is discarded.
+                        format: uint32
+                        maximum: 2.0
+                        minimum: 0.0
+                        type: integer
+                      skipSave:
+                        description: "Does not save the present objects first, so this restore cannot be undone. Default: false."
+                        type: boolean
+                      undo:
+                        description: "Restores the objects that were saved before the last restore. Default: false."
+                        type: boolean
                     type: object
+                    x-kubernetes-validations:
+                    - message: give one of file, fromMember and undo
+                      rule: "[has(self.file), has(self.fromMember), self.?undo.orValue(false)].exists_one(given, given)"
                   schedule:
                     description: "When to take a backup, as five cron fields or a word such as `@daily`. Default: never."
                     maxLength: 100
@@ -446,7 +461,7 @@ spec:
                 - message: a schedule needs a destination
                   rule: "!has(self.schedule) || has(self.destination)"
                 - message: a restore needs the destination that holds its file
-                  rule: "!has(self.restore) || has(self.restore.destination) || has(self.destination)"
+                  rule: "!has(self.restore) || !has(self.restore.file) || has(self.restore.destination) || has(self.destination)"
               bootstrap:
                 description: Manifests that are kept applied in the tenant.
                 properties:
@@ -490,10 +505,20 @@ spec:
                     - message: a feature gate's name has only letters and digits
                       rule: self.all(gate, gate.matches('^[A-Za-z0-9]{1,100}$'))
                   keyGenerations:
-                    description: Rotates the tenant's keys, with an overlap that the class sets.
+                    description: >-
+                      Rotates the tenant's CAs, its service-account key, or the key that encrypts its
+                      Secrets.
                     properties:
                       authority:
                         description: "The generation of the CAs. Raise it to replace them, and so revoke every client certificate. Default: none."
+                        format: uint32
+                        maximum: 1000000000.0
+                        minimum: 1.0
+                        type: integer
+                      encryption:
+                        description: |-
+                          The generation of the key that encrypts Secrets in etcd. Raise it to replace the key, and rewrite every Secret
+                          with the new one. Default: none.
                         format: uint32
                         maximum: 1000000000.0
                         minimum: 1.0
@@ -914,6 +939,11 @@ spec:
               observedGeneration: -1
             description: What the operator last observed. It follows kstatus.
             properties:
+              availableVersions:
+                description: The Kubernetes releases that the class offers on this host, oldest first.
+                items:
+                  type: string
+                type: array
               components:
                 description: The etcd and CoreDNS in use.
                 properties:
@@ -1033,6 +1063,11 @@ spec:
                 description: The generation of the spec that the conditions describe.
                 format: int64
                 type: integer
+              quota:
+                additionalProperties:
+                  type: string
+                description: "`spec.hard` of the ResourceQuota that bounds the tenant's objects on the host."
+                type: object
               sleep:
                 description: The tenant's sleep state, if it has ever been asked to sleep or wake.
                 properties:

@@ -6,8 +6,8 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::reason::Reason;
 use sublet_core::resource::Key;
+use sublet_core::risk::{is_risk, risks};
 use sublet_crds::DEFAULT_CLASS;
 
 use crate::advice;
@@ -23,27 +23,12 @@ pub struct Arguments {
     output: Option<String>,
 }
 
-/// While one of these is `False`, data is at risk, redundancy is gone, or the tenant does not run as its spec says.
-const SAFEGUARDS: [&str; 7] =
-    ["StoreIntact", "StoreWritable", "HighlyAvailable", "BackedUp", "DataSafe", "VolumesBound", "SpecApplied"];
-
-fn is_alarm(cluster: &Value, condition: &Value) -> bool {
-    let kind = condition.text("type");
-    let is_informational = Reason::HEALTHY.iter().any(|reason| condition["reason"] == reason.as_str());
-    let is_resting = cluster.condition("Ready").is_some_and(|ready| ready["reason"] == Reason::Asleep.as_str());
-    let wants_replicas = cluster.int("spec.controlPlane.replicas") > Some(1) && !is_resting;
-    SAFEGUARDS.contains(&kind)
-        && condition["status"] == "False"
-        && !is_informational
-        && (kind != "HighlyAvailable" || wants_replicas)
-}
-
 fn is_ready(cluster: &Value) -> bool {
     cluster.is_condition_true("Ready") && cluster.is_observed() && !cluster.is_terminating()
 }
 
 fn is_healthy(cluster: &Value) -> bool {
-    is_ready(cluster) && !cluster.items("status.conditions").iter().any(|condition| is_alarm(cluster, condition))
+    is_ready(cluster) && risks(cluster).next().is_none()
 }
 
 /// Each cause once, though several conditions repeat it.
@@ -61,7 +46,7 @@ pub fn problems(cluster: &Value) -> Vec<Value> {
     for condition in cluster.items("status.conditions") {
         let [kind, reason, message] = ["type", "reason", "message"].map(|field| condition.text(field));
         let is_unwell = kind.ends_with("Ready") && condition["status"] != "True"
-            || is_alarm(cluster, condition)
+            || is_risk(kind, condition.text("status"), reason)
             || advice::on(cluster, reason).is_some();
         // Parts that wait for a broken one say that they are starting, and `Retained` waits for etcd's PV.
         let follows = reason == "Starting" && kind != "Ready" || kind == "Retained";
@@ -155,28 +140,26 @@ mod tests {
         assert_eq!(reasons(&conditions), ["StorageClassMissing"]);
     }
 
-    fn ready_tenant(replicas: u32, [kind, status, reason]: [&str; 3]) -> Value {
+    fn ready_tenant([kind, status, reason]: [&str; 3]) -> Value {
         let ready = json!({"type": "Ready", "status": "True", "reason": "Ready"});
         let conditions = json!([ready, {"type": kind, "status": status, "reason": reason}]);
-        json!({"spec": {"controlPlane": {"replicas": replicas}}, "status": {"conditions": conditions}})
+        json!({"status": {"conditions": conditions}})
     }
 
     #[test]
     fn a_ready_tenant_fails_while_its_data_or_its_redundancy_is_at_risk() {
-        for kind in ["StoreIntact", "HighlyAvailable", "BackedUp", "DataSafe", "VolumesBound", "SpecApplied"] {
-            let at_risk = ready_tenant(3, [kind, "False", "FromTheFuture"]);
+        for kind in ["StoreIntact", "HighlyAvailable", "BackedUp", "DataSafe", "VolumesBound", "StoreWritable"] {
+            let at_risk = ready_tenant([kind, "False", "FromTheFuture"]);
             assert!(!is_healthy(&at_risk) && problems(&at_risk).len() == 1, "{kind}");
-            assert!(is_healthy(&ready_tenant(3, [kind, "True", "Ready"])), "{kind}");
+            assert!(is_healthy(&ready_tenant([kind, "True", "Ready"])), "{kind}");
         }
     }
 
     #[test]
-    fn what_a_tenant_never_asked_for_or_does_on_purpose_is_no_failure() {
-        assert!(is_healthy(&ready_tenant(1, ["HighlyAvailable", "False", "Degraded"])));
-        assert!(is_healthy(&ready_tenant(3, ["AuthorityRotated", "False", "Retiring"])));
-        let mut asleep = ready_tenant(3, ["HighlyAvailable", "False", "Degraded"]);
-        asleep["status"]["conditions"][0]["reason"] = "Asleep".into();
-        assert!(is_healthy(&asleep));
+    fn what_a_tenant_does_on_purpose_is_no_failure() {
+        assert!(is_healthy(&ready_tenant(["StoreIntact", "False", "StoreReset"])));
+        assert!(is_healthy(&ready_tenant(["BackedUp", "False", "Waiting"])));
+        assert!(is_healthy(&ready_tenant(["AuthorityRotated", "False", "Retiring"])));
     }
 
     #[test]

@@ -150,6 +150,10 @@ reasons! {
              `SyncerReady`."
             => "If the message names an error, remove its cause. Otherwise look for what floods the tenant with \
                 changes, or ask the host's admin to raise the class's `sync.resources`.",
+        ClaimsLost: "Bound PVCs of the tenant have no PV any more, as after a restore into another tenant or the \
+             deletion of the workload namespace. Their pods cannot start. On `VolumesBound`, and as an Event."
+            => "In the tenant, delete each PVC that the message names, and its pods. A new PVC gets an empty PV, so \
+                bring the data back from the application's own backup.",
         AnnotationsDropped: "An Ingress, route or Service from before an upgrade of Sublet is served without \
              [annotations](../tenants/annotations.md#after-an-upgrade-from-the-first-release) that may \
              restrict it. On `AnnotationsHonored`, and as an Event in the tenant."

@@ -8,7 +8,7 @@ use sublet_core::json::difference;
 use sublet_core::reason::Reason;
 use sublet_core::report::{Problem, Report};
 use sublet_core::resource::VIRTUAL_CLUSTER;
-use sublet_core::risk::{STORE_INTACT, STORE_WRITABLE};
+use sublet_core::risk::{STORE_INTACT, STORE_WRITABLE, VOLUMES_BOUND};
 use sublet_core::sleep::State;
 use sublet_crds::{Conditions, VirtualClusterStatus};
 
@@ -69,7 +69,10 @@ fn warnings(report: &Report, problems: &[Problem]) -> impl Iterator<Item = Condi
     });
     let message = problems.iter().map(|problem| problem.message.as_str()).collect::<Vec<_>>().join("; ");
     let failed = problems.first().map(|first| Problem { reason: first.reason.clone(), message });
-    [(ANNOTATIONS_HONORED, dropped), (RECONCILED, failed)]
+    let lost = (!report.lost_claims.is_empty()).then(|| {
+        Reason::ClaimsLost.because(format!("These PVCs have lost their PVs: {}", report.lost_claims.join(", ")))
+    });
+    [(ANNOTATIONS_HONORED, dropped), (VOLUMES_BOUND, lost), (RECONCILED, failed)]
         .into_iter()
         .filter_map(|(type_, cause)| Some(Condition::new(type_, false, cause?)))
 }
@@ -125,7 +128,8 @@ fn build(observed: &Observed<'_>, conditions: &[Condition], decision: &Decision)
     };
     if let Some(earlier) = cluster.status.clone().filter(|_| decision.is_partial) {
         let is_new = |type_: &str| {
-            [ANNOTATIONS_HONORED, RECONCILED].contains(&type_) || conditions.iter().any(|new| new.type_ == type_)
+            [ANNOTATIONS_HONORED, VOLUMES_BOUND, RECONCILED].contains(&type_)
+                || conditions.iter().any(|new| new.type_ == type_)
         };
         status.conditions.extend(earlier.conditions.into_iter().filter(|condition| !is_new(&condition.type_)));
         status.external_endpoint = status.external_endpoint.or(earlier.external_endpoint);
@@ -140,7 +144,7 @@ pub fn writes(observed: &Observed<'_>, conditions: &[Condition], decision: &Deci
     let change = stored.and_then(|stored| difference(&stored["status"], &json!(build(observed, conditions, decision))));
     let Some(change) = change else { return Vec::new() };
     let is_news = |Condition { type_, is_true, cause }: &&Condition| {
-        (*type_ == READY || [STORE_INTACT, ANNOTATIONS_HONORED].contains(type_) && !is_true)
+        (*type_ == READY || [STORE_INTACT, ANNOTATIONS_HONORED, VOLUMES_BOUND].contains(type_) && !is_true)
             && cluster.condition(type_).is_none_or(|earlier| earlier.reason != cause.reason)
     };
     let event = |Condition { cause: Problem { reason, message }, .. }: &Condition| {

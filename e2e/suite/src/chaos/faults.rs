@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::Value;
 use sublet_core::json::Json;
 use sublet_core::kinds::pod::is_healthy;
 use sublet_core::names;
@@ -18,6 +18,7 @@ use tokio::time::sleep;
 use super::deck::Fault;
 use super::load::BYSTANDER;
 use super::{Stage, log};
+use crate::mirrors::force_on_mirror;
 use crate::nodes::{NODES, local_host, signal};
 use crate::{OPERATOR_NAMESPACE, within};
 
@@ -260,22 +261,12 @@ impl Stage {
         self.delete(&resource.of(pick(&copies, roll)?)).await
     }
 
-    /// The budget must hold whether the host deletes the mirror, keeps it for a finalizer, or refuses.
+    /// The host refuses this to its admin, so the run does it as the operator.
     async fn delete_mirror(&self, roll: u16) -> Result<()> {
-        let api = &self.tenant.host.api;
-        let mirrors = api.list(PDB, &self.tenant.id, Filter::labels(&self.copies())).await?;
-        let mirror = pick(&mirrors, roll / 2)?;
-        let address = PDB.of(mirror);
-        match api.delete(&address, mirror.uid(), None).await {
-            Ok(None) => bail!("it went by itself"),
-            Ok(Some(_)) => log(&format!("  deleted {address}")),
-            Err(error) => log(&format!("  asked for the deletion of {address}: {error}")),
-        }
-        if roll.is_multiple_of(2) {
-            let patch = json!({"metadata": {"uid": mirror.uid(), "finalizers": null}});
-            let outcome = api.merge(&address, &patch).await.map_or_else(|error| error.to_string(), |_| "done".into());
-            log(&format!("  removing the finalizers of {address}: {outcome}"));
-        }
-        Ok(())
+        let host = &self.tenant.host;
+        let mirrors = host.api.list(PDB, &self.tenant.id, Filter::labels(&self.copies())).await?;
+        let address = PDB.of(pick(&mirrors, roll)?);
+        log(&format!("  deleting {address}"));
+        force_on_mirror(host, &address, &["delete", "--wait=false"]).await
     }
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde_json::json;
 use sublet_core::json::Json;
-use sublet_core::resource::CLASS;
+use sublet_core::report::Report;
+use sublet_core::resource::{CLASS, CONFIG_MAP};
 
 use super::host::Host;
 
@@ -38,4 +39,17 @@ async fn a_rotation_tells_what_is_still_to_come_as_the_future() {
     host.step_until(|now| says(now, "will come into use at 20")).await;
     host.now += Duration::from_hours(25);
     host.step_until(|now| says(now, "will be revoked at 20")).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn lost_pvcs_are_named_for_as_long_as_the_syncer_reports_them() {
+    let host = Host::running(json!({}), json!({})).await;
+    let address = CONFIG_MAP.keyed(&host.names.report());
+    let healthy = Report::read(&host.get(&address)).unwrap();
+    host.api.put(&address, Report { lost_claims: vec!["shop/data".into()], ..healthy.clone() }.data());
+    host.reconcile().await;
+    host.assert_condition("VolumesBound", "ClaimsLost", "shop/data");
+    host.api.put(&address, healthy.data());
+    host.reconcile().await;
+    assert!(host.condition("VolumesBound").is_null());
 }

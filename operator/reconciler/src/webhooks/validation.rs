@@ -4,10 +4,11 @@
 mod tests;
 
 use futures::future::try_join;
-use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim};
 use kube::core::DynamicObject;
 use kube::core::admission::AdmissionRequest;
 use serde_json::{Value, json};
+use sublet_core::quantity::exceeds;
 use sublet_core::reason::Reason;
 use sublet_core::resource::{CLASS, NAMESPACE};
 use sublet_core::schedule::Schedule;
@@ -18,6 +19,7 @@ use sublet_runtime::api::Api;
 
 use crate::kinds::{Kind, parse_leniently};
 use crate::resolve::{allowed, parse_selector};
+use crate::resources::stateful_set::requested_size;
 use crate::store::Store;
 use crate::versions::{Request, Running, minor};
 
@@ -43,6 +45,7 @@ pub async fn judge_spec(store: &Store, api: &Api, request: AdmissionRequest<Dyna
 async fn judge_cluster(store: &Store, api: &Api, request: &AdmissionRequest<DynamicObject>) -> Result<(), String> {
     let (cluster, old) = typed::<VirtualCluster>(request)?;
     check_cluster(&cluster, &old.clone().unwrap_or_default())?;
+    old.as_ref().map_or(Ok(()), |old| check_size(store, &cluster, &old.spec))?;
     check_bounds(store, api, &cluster, old.as_ref().map(|old| &old.spec)).await
 }
 
@@ -87,6 +90,24 @@ fn check_cluster(cluster: &VirtualCluster, old: &VirtualCluster) -> Result<(), S
         spec.control_plane.node_selector.as_ref(),
         old.control_plane.node_selector.as_ref(),
     )
+}
+
+/// The PVC counts and not the old spec, so that an expansion which the host refused can be taken back.
+fn check_size(store: &Store, cluster: &VirtualCluster, old: &VirtualClusterSpec) -> Result<(), String> {
+    let size = cluster
+        .spec
+        .control_plane
+        .storage
+        .size
+        .as_ref()
+        .filter(|size| Some(*size) != old.control_plane.storage.size.as_ref());
+    let pvc = store.get::<PersistentVolumeClaim>(&store.names(&cluster.key()).pvc(0)).and_then(|pvc| pvc.spec);
+    match size.zip(pvc.as_ref().and_then(requested_size)) {
+        Some((size, present)) if exceeds(&json!(present), &json!(size)) => {
+            Err(format!("spec.controlPlane.storage.size: etcd's PVC has {}, and a PVC cannot shrink", present.0))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// One `kubectl apply` may change a class or a namespace's labels and then rely on it, so a refusal is confirmed with

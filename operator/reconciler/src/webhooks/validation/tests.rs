@@ -94,3 +94,15 @@ async fn a_missing_class_refuses_nothing_and_the_live_class_counts_over_the_cach
     assert!(store.json(&CLASS.at("", "default")).is_some());
     assert_eq!(check_bounds(&store, &api, &cluster, None).await, Ok(()));
 }
+
+#[tokio::test]
+async fn an_edit_to_less_than_etcds_pvc_has_is_refused() {
+    let (store, sized) =
+        (store(), |size: &str| tenant(&json!({"controlPlane": {"storage": {"size": size}}}), &Value::Null));
+    let metadata = json!({"name": "data-dev-0", "namespace": "team", "resourceVersion": "1", "labels": {"app.kubernetes.io/managed-by": "sublet"}});
+    let pvc = json!({"kind": "PersistentVolumeClaim", "metadata": metadata, "spec": {"resources": {"requests": {"storage": "5Gi"}}}});
+    store.remember(PersistentVolumeClaim::RESOURCE, &pvc);
+    let edit = |from, to| check_size(&store, &sized(to), &sized(from).spec);
+    assert!(edit("5Gi", "2Gi").unwrap_err().contains("has 5Gi"));
+    assert_eq!([edit("5Gi", "6Gi"), edit("6Gi", "5Gi"), edit("2Gi", "2Gi")], [Ok(()), Ok(()), Ok(())]);
+}

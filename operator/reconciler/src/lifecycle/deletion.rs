@@ -40,15 +40,11 @@ pub fn finalize(observed: &Observed<'_>) -> Result<Decision, ReadError> {
         return Ok(Decision { is_busy: true, ..policy });
     }
     let (mut decision, retains) = (wind_down(observed), retention::retains(observed));
-    // The workload namespace records where an external etcd is, so it stays until the tenant is erased from that.
+    // What records where an external etcd is stays until the tenant is erased from that.
     let is_enrolled = !retains && external_etcd::is_enrolled(observed);
     let is_removed = remove(&mut decision, observed, observed.owned.iter().collect(), retains || is_enrolled);
     if is_removed && is_enrolled {
-        decision.include(Ok(observed
-            .workloads
-            .as_ref()
-            .map(|namespace| external_etcd::erase(observed, namespace))
-            .unwrap_or_default()));
+        decision.include(Ok(external_etcd::erase(observed)));
     } else if is_removed && !decision.has_work() && decision.problems.is_empty() {
         let mut writes = if retains { Vec::new() } else { etcd_volumes::release(observed)? };
         writes.extend(set_finalizer(observed, &VIRTUAL_CLUSTER.keyed(&observed.names.key), false));

@@ -11,7 +11,7 @@ use sublet_core::resource::Key;
 use sublet_core::risk::DATA_SAFE;
 
 use super::finalizer::set_finalizer;
-use super::retention::{claim_for, claim_ref, volume_name};
+use super::retention::{claim_for, claim_ref, let_go, volume_name};
 use crate::condition::Condition;
 use crate::control_plane::MAX_REPLICAS;
 use crate::decision::Decision;
@@ -48,7 +48,7 @@ pub fn decide(observed: &Observed<'_>) -> Result<Decision, ReadError> {
         if is_paused {
             continue;
         }
-        let mut writes = Vec::new();
+        let mut writes = Vec::from_iter(if pv.is_none() { let_go(observed, &pvc)? } else { None });
         if let Some((pv, message)) = pv.filter(|pv| claim_ref(pv).uid.is_some()).zip(message) {
             let (cluster, reason) = (&observed.cluster, Reason::VolumeDeleted.as_str());
             let by_name = json!({"claimRef": {"uid": null, "resourceVersion": null}});

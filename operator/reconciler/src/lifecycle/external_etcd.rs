@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 use sublet_core::names::hash;
 use sublet_core::reason::Reason;
@@ -10,10 +10,11 @@ use sublet_core::report::Problem;
 use sublet_core::sleep::State;
 use sublet_crds::Conditions;
 
+use super::saved_records;
 use crate::condition::{CONTROL_PLANE_READY, Condition};
 use crate::decision::Decision;
 use crate::observe::Observed;
-use crate::records::EtcdAccount;
+use crate::records::{EXTERNAL_ETCD, EtcdAccount};
 use crate::resolve::Config;
 use crate::resolve::external_etcd::admin_keys;
 use crate::tasks::{BackgroundTask, EtcdUser, TaskKind, Work};
@@ -45,23 +46,31 @@ pub fn enrol(config: &Config<'_>, observed: &Observed<'_>, decision: &mut Decisi
     Ok(())
 }
 
+fn recorded_account(observed: &Observed<'_>) -> Option<EtcdAccount> {
+    match &observed.workloads {
+        Some(workloads) => EtcdAccount::on(workloads),
+        None => EtcdAccount::on(&observed.get::<Secret>(&observed.names.cas())?),
+    }
+}
+
 /// Whether the shared etcd may hold something of this tenant's, or be about to.
 pub fn is_enrolled(observed: &Observed<'_>) -> bool {
-    observed.workloads.as_ref().and_then(EtcdAccount::on).is_some() || observed.tasks.is_running(TaskKind::ExternalEtcd)
+    recorded_account(observed).is_some() || observed.tasks.is_running(TaskKind::ExternalEtcd)
 }
 
 /// Removes the tenant's keys, user and role, and then the record of them.
-pub fn erase(observed: &Observed<'_>, workloads: &Namespace) -> Decision {
+pub fn erase(observed: &Observed<'_>) -> Decision {
     const INPUT: &str = "erase";
     let (mut decision, last) = (Decision::default(), observed.tasks.last(TaskKind::ExternalEtcd, INPUT));
-    let Some(EtcdAccount { etcd, user }) = EtcdAccount::on(workloads) else { return decision };
+    let Some(EtcdAccount { etcd, user }) = recorded_account(observed) else { return decision };
     // The members may have moved since the record was written.
     let named = observed.admitting_class.external_etcd.clone();
     let etcd = named.filter(|named| named.secret_name == etcd.secret_name).unwrap_or(etcd);
     match admin_keys(observed, &etcd) {
         Err(why) => decision.problems.push(EtcdUser::cannot_delete(&why)),
         Ok(admin) if !observed.tasks.is_running(TaskKind::ExternalEtcd) && last.is_due(RETRY, observed.now) => {
-            let (prefix, record) = (EtcdAccount::prefix(&observed.names.id), Some(EtcdAccount::write(None, workloads)));
+            let prefix = EtcdAccount::prefix(&observed.names.id);
+            let record = saved_records::write(observed, &json!({"annotations": {EXTERNAL_ETCD: null}}));
             let user = EtcdUser { account: EtcdAccount { etcd, user }, admin, prefix, record };
             decision.start.push(BackgroundTask { input: INPUT.into(), work: Work::DeleteEtcdUser(Box::new(user)) });
         }

@@ -6,28 +6,29 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec, VolumeResourceRequirements,
+    Namespace, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
+    VolumeResourceRequirements,
 };
 use serde_json::json;
+use sublet_core::json::Json;
 use sublet_core::names::TENANT;
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
-use sublet_crds::DeletionPolicy;
+use sublet_crds::{DeletionPolicy, VirtualCluster};
 
+use super::saved_records::{self, RETAINED};
 use crate::condition::Condition;
 use crate::decision::Decision;
 use crate::history::ReadError;
 use crate::kinds::Kind;
-use crate::names::CONTROL_PLANE;
+use crate::names::{CONTROL_PLANE, DISCARD_DATA};
 use crate::observe::Observed;
 use crate::resolve::Config;
 use crate::resources::stateful_set::pvc_spec;
 use crate::versions::{COMPONENTS, VERSION};
 use crate::write::Write;
 
-/// Label on a workload namespace that is to outlive its VirtualCluster, or has, and on the PVs of its etcd.
-const RETAINED: &str = "sublet.dev/retained";
 /// Annotation on etcd's PVC: its PV, once that is set to be retained.
 const RETAINED_PV: &str = "sublet.dev/retained-volume";
 /// Annotation on such a PV: the reclaim policy that it had.
@@ -51,7 +52,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
 }
 
 fn is_marked(observed: &Observed<'_>) -> bool {
-    observed.workloads.as_ref().is_some_and(|namespace| namespace.label(RETAINED).is_some())
+    saved_records::holder(observed).is_some_and(|holder| holder.label(RETAINED).is_some())
 }
 
 pub fn retains(observed: &Observed<'_>) -> bool {
@@ -61,8 +62,8 @@ pub fn retains(observed: &Observed<'_>) -> bool {
     let policy = cluster.spec.deletion_policy.or_else(of_class);
     // A tenant that never started has not adopted an earlier one's data, so its policy does not apply to that.
     let never_started = cluster.is_terminating() && cluster.running_version().is_none();
-    observed.workloads.is_some() && policy == Some(DeletionPolicy::Retain)
-        || is_marked(observed) && (policy.is_none() || never_started)
+    let was_admitted = saved_records::holder(observed).is_some() || cluster.running_version().is_some();
+    was_admitted && policy == Some(DeletionPolicy::Retain) || is_marked(observed) && (policy.is_none() || never_started)
 }
 
 pub fn volume_name(pvc: &PersistentVolumeClaim) -> Option<&str> {
@@ -87,28 +88,41 @@ fn retained_pvs(observed: &Observed<'_>) -> Result<Vec<PersistentVolume>, ReadEr
 /// Makes the host follow the tenant's policy. The label is set first and removed last, so that no PV is forgotten.
 pub fn follow_policy(observed: &Observed<'_>) -> Result<Decision, ReadError> {
     let (mut decision, mut writes) = (Decision::default(), Vec::new());
-    let Some(namespace) = &observed.workloads else { return Ok(decision) };
-    // The namespace also records what last wrote to etcd's data.
+    let holder = saved_records::holder(observed);
+    let (had_version, had_components) =
+        (holder.and_then(|holder| holder.annotation(VERSION)), holder.and_then(|holder| holder.annotation(COMPONENTS)));
+    // Beside the label is recorded what last wrote to etcd's data.
     let mark = |label: Option<&str>, version: Option<&str>, components: Option<&str>| {
-        let is_so = [namespace.label(RETAINED), namespace.annotation(VERSION), namespace.annotation(COMPONENTS)]
-            == [label, version, components];
+        let had_label = holder.and_then(|holder| holder.label(RETAINED));
+        let is_so = [had_label, had_version, had_components] == [label, version, components];
         let metadata = json!({"labels": {RETAINED: label}, "annotations": {VERSION: version, COMPONENTS: components}});
-        (!is_so).then(|| Write::patch(namespace.address(), json!({"metadata": metadata})))
+        saved_records::write(observed, &metadata).filter(|_| !is_so)
     };
     let note = |pvc: &PersistentVolumeClaim, pv: Option<&str>| {
         Write::patch(pvc.address(), json!({"metadata": {"uid": pvc.uid(), "annotations": {RETAINED_PV: pv}}}))
     };
     if retains(observed) {
-        let (version, components) = observed.running().map(|running| (running.kubernetes, running.components)).unzip();
-        let components = components.flatten().map(|components| json!(components).to_string());
-        writes.extend(mark(Some("true"), version.as_deref(), components.as_deref()));
-        for pvc in observed.pvcs().iter().filter(|pvc| !is_secured(pvc)) {
-            let pv = volume_name(pvc).map(|name| observed.read::<PersistentVolume>(&Key::new("", name))).transpose()?;
-            // A PVC can name any PV, so the PV must name the PVC in turn.
-            if let Some(pv) = pv.flatten().filter(|pv| claim_ref(pv).uid.as_deref() == Some(pvc.uid())) {
-                writes.extend(
-                    set_policy(&pv, Some(observed.names.id.as_str())).into_iter().chain([note(pvc, Some(pv.name()))]),
-                );
+        writes.extend(match observed.running() {
+            Some(running) => {
+                let components = running.components.map(|components| json!(components).to_string());
+                mark(Some("true"), Some(running.kubernetes.as_str()), components.as_deref())
+            }
+            None => mark(Some("true"), had_version, had_components),
+        });
+        for pvc in &observed.pvcs() {
+            let is_given_up = pvc.annotation(DISCARD_DATA) == Some("true");
+            // The first member may have the only data, and a forgotten annotation must not cost that.
+            if is_given_up && observed.cluster.is_terminating() && pvc.key() != observed.names.pvc(0) {
+                writes.extend(retained_pv(observed, pvc)?.and_then(|pv| set_policy(&pv, None)));
+                continue;
+            }
+            let is_discarded = is_given_up && pvc.is_terminating() && !observed.cluster.is_terminating();
+            if is_discarded || is_secured(pvc) {
+                continue;
+            }
+            if let Some(pv) = bound_pv(observed, pvc)? {
+                writes.extend(set_policy(&pv, Some(observed.names.id.as_str())));
+                writes.push(note(pvc, Some(pv.name())));
             }
         }
     } else if is_marked(observed) {
@@ -120,6 +134,30 @@ pub fn follow_policy(observed: &Observed<'_>) -> Result<Decision, ReadError> {
     }
     decision.write(observed, writes);
     Ok(decision)
+}
+
+/// A PVC can name any PV, so the PV must name the PVC in turn.
+fn bound_pv(observed: &Observed<'_>, pvc: &PersistentVolumeClaim) -> Result<Option<PersistentVolume>, ReadError> {
+    let pv = volume_name(pvc).map(|name| observed.read::<PersistentVolume>(&Key::new("", name))).transpose()?;
+    Ok(pv.flatten().filter(|pv| claim_ref(pv).uid.as_deref() == Some(pvc.uid())))
+}
+
+fn retained_pv(observed: &Observed<'_>, pvc: &PersistentVolumeClaim) -> Result<Option<PersistentVolume>, ReadError> {
+    Ok(bound_pv(observed, pvc)?.filter(|pv| pv.label(RETAINED).is_some()))
+}
+
+/// Gives the PV of a deleted PVC, whose data is not needed, its own policy back. Else it would never be reclaimed, and
+/// [`adopt`] would bring an old member back.
+pub fn let_go(observed: &Observed<'_>, pvc: &PersistentVolumeClaim) -> Result<Option<Write>, ReadError> {
+    if !is_marked(observed) {
+        return Ok(None);
+    }
+    let Some(pv) = retained_pv(observed, pvc)? else { return Ok(None) };
+    // The PVC may be going with the whole tenant, and the caches may not know that yet.
+    let key = &observed.names.key;
+    let stays = observed.read::<Namespace>(&Key::new("", &key.namespace))?.is_some_and(|home| !home.is_terminating())
+        && observed.read::<VirtualCluster>(key)?.is_some_and(|cluster| !cluster.is_terminating());
+    Ok(set_policy(&pv, None).filter(|_| stays))
 }
 
 /// Retains a PV for a tenant, or gives it back its own policy.

@@ -3,8 +3,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{CLASS, DEPLOYMENT, EVENT, NAMESPACE, PV, PVC, SECRET, STATEFUL_SET};
+use sublet_core::resource::{BACKUP, CLASS, DEPLOYMENT, EVENT, JOB, NAMESPACE, PV, PVC, SECRET, STATEFUL_SET};
 
+use super::backups::destination;
 use super::host::Host;
 
 /// Deletes the VirtualCluster, and plays the host's namespace controller until it has gone.
@@ -143,6 +144,19 @@ async fn a_class_that_shortens_a_running_tenants_life_gives_it_a_days_notice() {
         host.step().await;
         assert!(host.cluster().is_terminating());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_asks_for_a_longer_life_than_its_class_now_allows_can_take_a_last_backup() {
+    let mut host = Host::new(json!({"ttlSeconds": 172_800, "backups": {"destination": destination()}}), json!({}));
+    host.api.put(&host.address(), json!({"metadata": {"creationTimestamp": host.now}}));
+    host.run_until("Ready", "Ready").await;
+    let end = host.now + Duration::from_hours(24);
+    host.edit_class(json!({"ttl": {"maxSeconds": 600}}));
+    host.api.put(&BACKUP.at("team", "last"), json!({"spec": {"clusterName": "dev"}}));
+    host.step().await;
+    assert_eq!((host.reason("Ready").as_str(), host.api.list(JOB).len()), ("Ready", 1));
+    assert_eq!(host.cluster().time("status.expiresAt"), Some(end));
 }
 
 #[tokio::test(start_paused = true)]

@@ -9,20 +9,22 @@ use crate::names::FINALIZER;
 
 const IN_USE: &str = "kubernetes.io/pvc-protection";
 
-fn pvc(host: &Host, ordinal: usize) -> Address {
+pub fn pvc(host: &Host, ordinal: usize) -> Address {
     PVC.keyed(&host.names.pvc(ordinal))
 }
 
-fn pv(host: &Host, ordinal: usize) -> Value {
+pub fn pv(host: &Host, ordinal: usize) -> Value {
     host.get(&PV.at("", &format!("pv-{ordinal}")))
 }
 
 /// Gives each PVC a PV of 2Gi, and reconciles.
-async fn bind(host: &mut Host) {
+pub async fn bind(host: &mut Host) {
     for ordinal in 0..host.api.list(PVC).len() {
         let (claim, name) = (host.get(&pvc(host, ordinal)), format!("pv-{ordinal}"));
         let reference = json!({"namespace": "team", "name": claim.name(), "uid": claim.uid()});
-        host.api.put(&PV.at("", &name), json!({"spec": {"claimRef": reference, "capacity": {"storage": "2Gi"}}}));
+        let spec =
+            json!({"claimRef": reference, "capacity": {"storage": "2Gi"}, "persistentVolumeReclaimPolicy": "Delete"});
+        host.api.put(&PV.at("", &name), json!({"spec": spec}));
         let bound =
             json!({"metadata": {"finalizers": [IN_USE]}, "spec": {"volumeName": name}, "status": {"phase": "Bound"}});
         host.api.put(&PVC.of(&claim), bound);
@@ -30,7 +32,7 @@ async fn bind(host: &mut Host) {
     host.step().await;
 }
 
-async fn bound(spec: Value) -> Host {
+pub async fn bound(spec: Value) -> Host {
     let mut host = Host::running(spec, json!({})).await;
     bind(&mut host).await;
     host

@@ -1,7 +1,8 @@
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{CONFIG_MAP, Key, NAMESPACE, POD, PVC, SECRET};
+use sublet_core::resource::{CLASS, CONFIG_MAP, Key, NAMESPACE, POD, PVC, SECRET};
 
+use super::deletion::delete;
 use super::host::Host;
 use crate::pki::Keys;
 
@@ -88,4 +89,26 @@ async fn a_tenant_stalls_without_a_grant_or_a_sound_secret_and_stays_with_its_re
     stalls("NotAllowed", "externalEtcd").await;
     host.edit(json!({"controlPlane": null}));
     stalls("InvalidSpec", "is in an external etcd").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_keeps_its_user_when_its_workload_namespace_is_lost_and_is_not_deleted_before_that_user() {
+    const RECORD: &str = "sublet.dev/external-store";
+    let mut host = external(1).await;
+    enrol(&host, "etcd");
+    host.run_until("Ready", "Ready").await;
+    let (workloads, cas) = (NAMESPACE.keyed(&host.names.cluster_scoped()), SECRET.keyed(&host.names.cas()));
+    let first = host.get(&workloads);
+    host.api.remove(&workloads);
+    host.step().await;
+    assert_eq!(host.get(&workloads).annotation(RECORD), first.annotation(RECORD));
+
+    host.api.remove(&workloads);
+    host.api.remove(&CLASS.at("", "default"));
+    host.api.delete(&host.address());
+    host.run_until("Ready", "ExternalStoreFailed").await;
+    host.assert_condition("Ready", "ExternalStoreFailed", "https://a:1");
+    host.api.put(&cas, json!({"metadata": {"annotations": {RECORD: null}}}));
+    delete(&mut host).await;
+    assert_eq!(host.api.get(&cas), None);
 }

@@ -5,10 +5,11 @@ use sublet_core::json::Json;
 use sublet_core::reason::Reason;
 use sublet_core::report::Report;
 use sublet_core::resource::{
-    BACKUP, CLASS, CONFIG_MAP, DAEMON_SET, EVENT, NAMESPACE, NETWORK_POLICY, PVC, SECRET, SERVICE, STATEFUL_SET,
+    BACKUP, CLASS, CONFIG_MAP, DAEMON_SET, EVENT, JOB, NAMESPACE, NETWORK_POLICY, PVC, SECRET, SERVICE, STATEFUL_SET,
 };
 use sublet_runtime::queue::Next;
 
+use super::backups::{destination, outcome};
 use super::host::Host;
 
 /// The requests that create a tenant's objects, each as its method and its path.
@@ -155,4 +156,22 @@ async fn a_changed_etcd_is_reported_while_no_syncer_runs() {
     host.api.put(&CONFIG_MAP.keyed(&host.names.report()), report.data());
     host.reconcile().await;
     host.assert_condition("StoreIntact", "StoreChanged", "accept-store=second");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_that_takes_no_scheduled_backups_is_not_said_to_be_backed_up() {
+    let backups = json!({"destination": destination(), "schedule": "0 3 * * *"});
+    let mut host = Host::running(json!({"backups": backups}), json!({})).await;
+    host.step_until(|host| !host.api.list(JOB).is_empty()).await;
+    host.end_job(0, &outcome(&host));
+    for (spec, why) in
+        [(json!({"controlPlane": {"priorityClassName": "missing"}}), "Stalled"), (json!({"paused": true}), "paused")]
+    {
+        host.run_until("BackedUp", "Completed").await;
+        host.edit(spec);
+        host.step().await;
+        host.assert_condition("BackedUp", "Waiting", why);
+        assert_eq!(host.condition("BackedUp")["status"], "False");
+        host.edit(json!({"controlPlane": null, "paused": false}));
+    }
 }

@@ -15,6 +15,7 @@ mod fake_etcd;
 mod host;
 mod messages;
 mod restores;
+mod retention;
 mod rollback;
 mod simulation;
 mod sleep;

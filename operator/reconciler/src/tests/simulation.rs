@@ -214,9 +214,7 @@ impl Simulation {
     }
 
     fn delete_one_of(&mut self, mut addresses: Vec<Address>) {
-        // Until its PVs are bound again, the workload namespace is the only record that a tenant was retained.
-        let may_await_its_pvs = self.host.set().is_null();
-        addresses.retain(|address| address.resource != PVC && !(address.resource == NAMESPACE && may_await_its_pvs));
+        addresses.retain(|address| address.resource != PVC);
         if !addresses.is_empty() {
             let address = self.pick(&addresses);
             self.trace.note(format!("delete {address}"));
@@ -227,10 +225,6 @@ impl Simulation {
     async fn delete_and_reapply(&mut self) {
         controllers::run(&self.host);
         self.check();
-        // Retention is recorded on the workload namespace, so a tenant that has none cannot be retained.
-        if self.host.api.get(&self.workloads()).is_none_or(|namespace| namespace.is_terminating()) {
-            return;
-        }
         let (mut spec, class) = (self.host.cluster()["spec"].clone(), self.host.get(&CLASS.at("", "default")));
         let retains = spec["deletionPolicy"].as_str().unwrap_or(class.text("spec.deletionPolicy")) == "Retain";
         let file = spec.text("backups.restore.file");

@@ -284,7 +284,8 @@ reasons! {
     "Backups and restores", "" {
         Waiting: "A backup cannot start yet, or no scheduled one has finished. On a backup's `Ready`, and \
              `BackedUp`."
-            => "Wait. A backup starts when the control plane is Ready and no other backup, restore or \
+            => "Wait. A backup starts when the tenant is neither paused nor Stalled, its control plane is Ready, \
+                and no other backup, restore or \
                 rotation of the encryption key is under way.",
         Running: "A backup's Job is running. On a backup's `Ready`."
             => "Wait. If the message names a cause, such as a missing Secret, remove it.",

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Pod, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Pod, Secret, Service};
 use serde_json::Value;
 use sublet_core::host_names::Holder;
 use sublet_core::json::Json;
@@ -252,7 +252,10 @@ fn related(
     addresses.extend(backups.map(|backup| resource::BACKUP.of(backup)));
     addresses.extend(spec.sync.custom_resources.iter().map(|shared| resource::DEFINITION.at("", &shared.name)));
 
-    let recorded = store.get::<Namespace>(&names.cluster_scoped()).as_ref().and_then(EtcdAccount::on);
+    let recorded = match store.get::<Namespace>(&names.cluster_scoped()) {
+        Some(workloads) => EtcdAccount::on(&workloads),
+        None => store.get::<Secret>(&names.cas()).as_ref().and_then(EtcdAccount::on),
+    };
     let etcds =
         class.and_then(|class| class.external_etcd.clone()).into_iter().chain(recorded.map(|account| account.etcd));
     addresses.extend(etcds.map(|etcd| resource::SECRET.at(&names.operator_namespace, &etcd.secret_name)));

@@ -18,7 +18,7 @@ use crate::health::Health;
 use crate::history::ReadError;
 use crate::kinds::Kind;
 use crate::lifecycle::finalizer::set_finalizer;
-use crate::lifecycle::{self, deletion, etcd_volumes, expiry, external_etcd, plugins, retention};
+use crate::lifecycle::{self, deletion, etcd_volumes, expiry, external_etcd, plugins, retention, saved_records};
 use crate::names::{ARGOCD, SHARING};
 use crate::observe::Observed;
 use crate::pki;
@@ -77,6 +77,8 @@ impl Plan {
         let cluster = &observed.cluster;
         // Until every feature has decided.
         self.decision.is_partial = true;
+        saved_records::keep(observed, &mut self.decision).map_or(Ok(()), Err)?;
+        self.await_work()?;
         if !observed.exists || cluster.is_terminating() {
             let delete = if observed.exists { deletion::finalize } else { deletion::collect_orphans };
             self.decision.include(delete(observed));

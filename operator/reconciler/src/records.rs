@@ -1,6 +1,7 @@
 //! What annotations on the workload namespace record. These are stored formats.
 //!
-//! That namespace lives exactly as long as etcd's data, and the VirtualCluster's admin cannot write to it.
+//! The VirtualCluster's admin cannot write to that namespace. Should it be deleted, the next one gets them from the CA
+//! Secret.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim};
@@ -14,8 +15,8 @@ use sublet_crds::{BackupDestination, ExternalEtcd, VirtualClusterSpec};
 use crate::kinds::Kind;
 use crate::write::Write;
 
-const RESTORE: &str = "sublet.dev/restore";
-const EXTERNAL_ETCD: &str = "sublet.dev/external-store";
+pub const RESTORE: &str = "sublet.dev/restore";
+pub const EXTERNAL_ETCD: &str = "sublet.dev/external-store";
 
 /// A restore's progress. It keeps a retained tenant from a second restore when its VirtualCluster is applied again.
 /// It is on the workload namespace and on each of etcd's PVCs, so that it lives for as long as any of the data.
@@ -157,8 +158,8 @@ pub struct EtcdAccount {
 }
 
 impl EtcdAccount {
-    pub fn on(namespace: &Namespace) -> Option<Self> {
-        serde_json::from_str(namespace.annotation(EXTERNAL_ETCD)?).ok()
+    pub fn on(object: &impl Kind) -> Option<Self> {
+        serde_json::from_str(object.annotation(EXTERNAL_ETCD)?).ok()
     }
 
     /// etcd cannot revoke a certificate, so a later tenant of the same name must be another user.

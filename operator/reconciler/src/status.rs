@@ -8,7 +8,7 @@ use sublet_core::json::difference;
 use sublet_core::reason::Reason;
 use sublet_core::report::{Problem, Report};
 use sublet_core::resource::VIRTUAL_CLUSTER;
-use sublet_core::risk::{STORE_INTACT, STORE_WRITABLE, VOLUMES_BOUND};
+use sublet_core::risk::{BACKED_UP, STORE_INTACT, STORE_WRITABLE, VOLUMES_BOUND};
 use sublet_core::sleep::State;
 use sublet_crds::{Conditions, VirtualClusterStatus};
 
@@ -77,6 +77,21 @@ fn warnings(report: &Report, problems: &[Problem]) -> impl Iterator<Item = Condi
         .filter_map(|(type_, cause)| Some(Condition::new(type_, false, cause?)))
 }
 
+/// The schedule of backups is not followed then, so the last one's result must not stand.
+fn missed_backups(observed: &Observed<'_>, outcome: &Outcome, decision: &Decision) -> Option<Condition> {
+    let state = match outcome {
+        // A tenant that was rolled back is Stalled too, and its features decide as usual.
+        Outcome::Stalled(_) if decision.conditions.iter().all(|condition| condition.type_ != BACKED_UP) => "Stalled",
+        Outcome::Paused => "paused",
+        _ => return None,
+    };
+    let cluster = &observed.cluster;
+    let has_schedule = cluster.spec.backups.schedule.is_some()
+        || observed.invalid_spec.is_some() && cluster.condition(BACKED_UP).is_some();
+    let cause = Reason::Waiting.because(format!("no backup is taken while the tenant is {state}"));
+    has_schedule.then(|| Condition::new(BACKED_UP, false, cause))
+}
+
 pub fn conditions(observed: &Observed<'_>, outcome: &Outcome, health: &Health, decision: &Decision) -> Vec<Condition> {
     let parts =
         [(CONTROL_PLANE_READY, &health.control_plane), ("SyncerReady", &health.syncer), ("DNSReady", &health.dns)];
@@ -101,6 +116,7 @@ pub fn conditions(observed: &Observed<'_>, outcome: &Outcome, health: &Health, d
     let mut conditions = Vec::from(ready.with_kstatus(is_reconciling, is_stalled));
     conditions.extend(parts.map(|(type_, problem)| Condition::true_unless(type_, problem.clone())));
     conditions.push(store_intact(&observed.report));
+    conditions.extend(missed_backups(observed, outcome, decision));
     conditions.extend(warnings(&observed.report, &decision.problems).chain(decision.conditions.iter().cloned()));
     conditions
 }

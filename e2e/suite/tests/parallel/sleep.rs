@@ -239,8 +239,6 @@ async fn a_sleeping_tenant_expires_within_the_limit_of_its_class() -> Result<()>
     let refusal = space.merge(VIRTUAL_CLUSTER, "preview", json!({"spec": {"ttlSeconds": 3601}})).await.err();
     ensure!(refusal.as_ref().is_some_and(|error| error.to_string().contains("ttl.maxSeconds")), "{refusal:?}");
     space.merge(VIRTUAL_CLUSTER, "preview", json!({"spec": {"ttlSeconds": 3600}})).await?;
-    host.api.merge(&CLASS.at("", &class), &json!({"spec": {"ttl": {"maxSeconds": 1800}}})).await?;
-    host.until_reason(&address, "Stalled", "NotAllowed").await?;
     space.merge(VIRTUAL_CLUSTER, "preview", json!({"spec": {"ttlSeconds": 1, "paused": true}})).await?;
     host.until_gone(&address).await?;
     space.until_event("preview", "Expired").await?;

@@ -21,6 +21,7 @@ pub mod plugins;
 pub mod renewal;
 mod restore;
 pub mod retention;
+pub mod saved_records;
 mod sharing;
 mod sleep;
 mod spread;

@@ -57,7 +57,7 @@ fn names<'a, T>(all: impl IntoIterator<Item = T>, name: impl Fn(T) -> &'a String
     all.into_iter().map(|one| name(one).as_str()).collect()
 }
 
-/// All that stalls a tenant of this class, except its version and its namespace.
+/// All that stalls a tenant of this class, except its version, its namespace and its time to live.
 pub fn excesses(class: &VirtualClusterClassSpec, spec: &VirtualClusterSpec) -> Vec<String> {
     let mut found = control_plane(&class.control_plane, &spec.control_plane);
     if spec.control_plane.storage.external && class.external_etcd.is_none() {
@@ -81,10 +81,13 @@ pub fn excesses(class: &VirtualClusterClassSpec, spec: &VirtualClusterSpec) -> V
             found.extend(unlisted("the spec.argocd.labels key", &keys, "argocd.allowedLabels", &listed));
         }
     }
-    if let Some(most) = class.ttl.max_seconds.filter(|most| spec.ttl_seconds > Some(*most)) {
-        found.push(format!("a spec.ttlSeconds above its ttl.maxSeconds, {most}"));
-    }
     found
+}
+
+/// It stalls only a tenant that has never run. Any other expires in time anyway, and may need a last backup first.
+pub fn excess_ttl(class: &VirtualClusterClassSpec, spec: &VirtualClusterSpec) -> Option<String> {
+    let most = class.ttl.max_seconds.filter(|most| spec.ttl_seconds > Some(*most))?;
+    Some(format!("a spec.ttlSeconds above its ttl.maxSeconds, {most}"))
 }
 
 /// The excesses of `spec.sync`, which stall no tenant.

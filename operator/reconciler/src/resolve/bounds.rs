@@ -8,13 +8,14 @@ use sublet_core::report::Problem;
 use sublet_core::resource::Key;
 use sublet_crds::{ControlPlane, Resources};
 
-use super::allowed::{excesses, forbidden_version, programs};
+use super::allowed::{excess_ttl, excesses, forbidden_version, programs};
 use super::config::Config;
 use crate::observe::Observed;
 
 pub fn check(config: &Config<'_>, observed: &Observed<'_>) -> Result<(), Problem> {
     let version = forbidden_version(config.class, observed.host_minor, &config.versions.kubernetes);
-    if let Some(what) = version.or_else(|| excesses(config.class, config.spec).into_iter().next()) {
+    let ttl = excess_ttl(config.class, config.spec).filter(|_| config.cluster.running_version().is_none());
+    if let Some(what) = version.or_else(|| excesses(config.class, config.spec).into_iter().next()).or(ttl) {
         return Err(config.not_allowed(&what));
     }
     mistake(&config.spec.control_plane, observed).map_or(Ok(()), |what| Err(Reason::InvalidSpec.because(what)))

@@ -153,7 +153,10 @@ fn within_class(
             not_allowed(&format!("VirtualClusters in {}, by its namespaceSelector; {others}", home.name()))
         };
     }
-    let all = |asked: &VirtualClusterSpec| [allowed::excesses(class, asked), allowed::unshared(class, asked)].concat();
+    let all = |asked: &VirtualClusterSpec| {
+        let ttl = Vec::from_iter(allowed::excess_ttl(class, asked));
+        [allowed::excesses(class, asked), ttl, allowed::unshared(class, asked)].concat()
+    };
     let (mut added, earlier) = (all(spec), old.map(all).unwrap_or_default());
     added.retain(|what| !earlier.contains(what));
     if old.is_none_or(|old| old.version != spec.version) {

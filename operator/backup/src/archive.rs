@@ -1,5 +1,5 @@
 //! The file of a backup, which is a stored format: an [age](https://age-encryption.org/v1) file with the key as its
-//! passphrase. It holds a line of text, and then etcd's snapshot.
+//! passphrase. It holds a line of text, and then the payload: etcd's snapshot, or the keys of a prefix.
 
 use std::io::{BufRead, BufReader, Read, Write};
 

@@ -7,6 +7,7 @@ mod archive;
 mod invalid;
 mod legacy;
 mod member;
+mod prefix;
 mod steps;
 mod storage;
 mod task;

@@ -22,9 +22,10 @@ use tokio::time::{sleep, timeout};
 use tokio_util::io::{InspectReader, InspectWriter, StreamReader, SyncIoBridge};
 
 use crate::invalid::Invalid;
+use crate::prefix::{self, Session};
 use crate::task::{
-    BACKUP_KEY, ETCD_AUTHORITY, ETCD_CERTIFICATE, ETCD_KEY, HOPELESS, MEMBER, Origin, Outcome, RESTORED, SNAPSHOT,
-    STAGING, STORE_KEY, Step, TIMEOUT, Task,
+    BACKUP_KEY, ETCD_AUTHORITY, ETCD_CERTIFICATE, ETCD_KEY, ETCD_PASSWORD, HOPELESS, MEMBER, Origin, Outcome, Payload,
+    Prefix, PrefixStep, RESTORED, SCRATCH, SNAPSHOT, STAGING, STORE_KEY, Step, TIMEOUT, Task,
 };
 use crate::{archive, member, storage};
 
@@ -32,13 +33,16 @@ use crate::{archive, member, storage};
 const PART_SIZE: usize = 8 << 20;
 const ETCD_ATTEMPTS: u32 = 8;
 const EMPTY: Invalid = Invalid("that member of etcd has none of the tenant's objects");
+const CHANGED: Invalid = Invalid("the file has changed since it was verified");
 
-/// What a file has before etcd's snapshot.
+/// What a file has before its payload.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Manifest {
     origin: Origin,
     encryption_key: String,
+    #[serde(default)]
+    payload: Payload,
 }
 
 /// Carries out a task that is given as JSON.
@@ -66,22 +70,20 @@ async fn carry_out(task: &Task) -> Result<Outcome> {
         Step::Save { etcd, origin, expire } => {
             let storage = storage()?;
             let snapshot = open_snapshot(etcd).await?;
-            let mut outcome = save(storage.clone(), &task.file, origin.clone(), |file| receive(snapshot, file)).await?;
-            for file in expire {
-                match storage.delete(&file.as_str().into()).await {
-                    Ok(()) | Err(object_store::Error::NotFound { .. }) => outcome.expired.push(file.clone()),
-                    // The next backup tries again.
-                    Err(error) => outcome.warning = format!("{:.500}", format!("cannot delete {file}: {error}")),
-                }
-            }
-            Ok(outcome)
+            let write = |file: &mut dyn Write| receive(snapshot, file);
+            let outcome = save(storage.clone(), &task.file, origin.clone(), Payload::Snapshot, write).await?;
+            Ok(delete_expired(&*storage, expire, outcome).await)
         }
+        Step::External { etcd, step } => carry_out_external(storage()?, &task.file, etcd, step).await,
         Step::Verify => Ok(read(&*storage()?, &task.file, io::sink()).await?.0),
         Step::Fetch { volume, checksum } => fetch(&*storage()?, &task.file, Path::new(volume), checksum).await,
         Step::Swap { volume } => swap(Path::new(volume)).map(|()| Outcome::default()),
         Step::SaveMember { origin, .. } => {
             let Some(database) = member::database(Path::new(MEMBER))? else { return Ok(Outcome::default()) };
-            save(storage()?, &task.file, origin.clone(), |file| Ok(member::write_snapshot(database, file)?)).await
+            save(storage()?, &task.file, origin.clone(), Payload::Snapshot, |file| {
+                Ok(member::write_snapshot(database, file)?)
+            })
+            .await
         }
         Step::CheckMember { .. } => {
             member::database(Path::new(MEMBER))?.ok_or(EMPTY)?;
@@ -96,14 +98,78 @@ async fn carry_out(task: &Task) -> Result<Outcome> {
     }
 }
 
-/// Retrying the whole Job would not do: a NetworkPolicy takes some seconds to admit each new pod.
-async fn open_snapshot(url: &str) -> Result<Snapshot> {
-    let credentials = Credentials {
+async fn carry_out_external(
+    storage: Arc<dyn ObjectStore>,
+    file: &str,
+    etcd: &Prefix,
+    step: &PrefixStep,
+) -> Result<Outcome> {
+    let path = Path::new(SCRATCH).join("keys");
+    match step {
+        PrefixStep::SaveKeys { origin, expire } => {
+            if log_in(etcd).await?.export(&path).await? == 0 {
+                return Ok(Outcome::default());
+            }
+            let mut keys = File::open(&path)?;
+            let write = move |file: &mut dyn Write| anyhow::Ok(io::copy(&mut keys, file).map(drop)?);
+            let outcome = save(storage.clone(), file, origin.clone(), Payload::Keys, write).await?;
+            Ok(delete_expired(&*storage, expire, outcome).await)
+        }
+        PrefixStep::VerifyKeys => {
+            let (outcome, _) = read(&*storage, file, File::create(&path)?).await?;
+            // The operator refuses another payload.
+            if outcome.payload == Payload::Keys {
+                prefix::check(&path)?;
+                log_in(etcd).await?;
+            }
+            Ok(outcome)
+        }
+        PrefixStep::FetchKeys { checksum } => {
+            let (outcome, key) = read(&*storage, file, io::sink()).await?;
+            ensure!(outcome.checksum == *checksum, CHANGED);
+            outcome.with_store_key(&key, &variable(STORE_KEY)?)
+        }
+        PrefixStep::WriteKeys { checksum } => {
+            let (outcome, _) = read(&*storage, file, File::create(&path)?).await?;
+            ensure!(outcome.checksum == *checksum, CHANGED);
+            log_in(etcd).await?.import(&path).await?;
+            Ok(outcome)
+        }
+    }
+}
+
+async fn delete_expired(storage: &dyn ObjectStore, files: &[String], mut outcome: Outcome) -> Outcome {
+    for file in files {
+        match storage.delete(&file.as_str().into()).await {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => outcome.expired.push(file.clone()),
+            // The next backup tries again.
+            Err(error) => outcome.warning = format!("{:.500}", format!("cannot delete {file}: {error}")),
+        }
+    }
+    outcome
+}
+
+fn credentials() -> Result<Credentials> {
+    Ok(Credentials {
         authority: variable(ETCD_AUTHORITY)?,
         certificate: variable(ETCD_CERTIFICATE)?,
         key: variable(ETCD_KEY)?,
-    };
-    let (client, mut attempts) = (etcd::Client::new(Api::connect(url, "etcd", &credentials)?), 0);
+    })
+}
+
+async fn log_in(external: &Prefix) -> Result<Session<'_>> {
+    let (credentials, mut clients) = (credentials()?, Vec::new());
+    for endpoint in &external.endpoints {
+        let url = reqwest::Url::parse(endpoint)?;
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        clients.push(etcd::Client::new(Api::connect(endpoint, host, &credentials)?));
+    }
+    Session::open(external, variable(ETCD_PASSWORD)?, clients).await
+}
+
+/// Retrying the whole Job would not do: a NetworkPolicy takes some seconds to admit each new pod.
+async fn open_snapshot(url: &str) -> Result<Snapshot> {
+    let (client, mut attempts) = (etcd::Client::new(Api::connect(url, "etcd", &credentials()?)?), 0);
     loop {
         attempts += 1;
         match timeout(TIMEOUT, client.snapshot()).await.context("etcd does not answer")? {
@@ -132,9 +198,11 @@ async fn save(
     storage: Arc<dyn ObjectStore>,
     file: &str,
     origin: Origin,
-    write_snapshot: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
+    payload: Payload,
+    write_payload: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
 ) -> Result<Outcome> {
-    let manifest = serde_json::to_string(&Manifest { origin: origin.clone(), encryption_key: variable(STORE_KEY)? })?;
+    let manifest =
+        serde_json::to_string(&Manifest { origin: origin.clone(), encryption_key: variable(STORE_KEY)?, payload })?;
     let key = variable(BACKUP_KEY)?;
     let mut upload = BufWriter::with_capacity(storage, file.into(), PART_SIZE).with_max_concurrency(1);
     spawn_blocking(move || {
@@ -146,7 +214,7 @@ async fn save(
         let write = || {
             let mut writer =
                 archive::encrypt(&key, &manifest, SyncIoBridge::new(InspectWriter::new(&mut upload, tally)))?;
-            write_snapshot(&mut writer)?;
+            write_payload(&mut writer)?;
             anyhow::Ok(writer.finish().map(drop)?)
         };
         if let Err(error) = write() {
@@ -154,7 +222,7 @@ async fn save(
             return Err(error);
         }
         runtime.block_on(upload.shutdown())?;
-        (outcome.origin, outcome.checksum) = (origin, hex::encode(checksum.finalize()));
+        (outcome.origin, outcome.payload, outcome.checksum) = (origin, payload, hex::encode(checksum.finalize()));
         Ok(outcome)
     })
     .await?
@@ -177,6 +245,7 @@ async fn read(
         let manifest: Manifest =
             serde_json::from_slice(&manifest).map_err(|_| Invalid("the file's manifest cannot be read"))?;
         (outcome.origin, outcome.checksum) = (manifest.origin, hex::encode(checksum.finalize()));
+        outcome.payload = manifest.payload;
         Ok((outcome, manifest.encryption_key))
     })
     .await?
@@ -197,7 +266,7 @@ async fn fetch(storage: &dyn ObjectStore, file: &str, volume: &Path, checksum: &
         // etcd may be started again, and needs the disk space.
         let _ = fs::remove_dir_all(&staging);
     })?;
-    ensure!(outcome.checksum == checksum, Invalid("the file has changed since it was verified"));
+    ensure!(outcome.checksum == checksum, CHANGED);
     outcome.with_store_key(&key, &variable(STORE_KEY)?)
 }
 
@@ -222,6 +291,12 @@ fn swap(volume: &Path) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_manifest_that_names_no_payload_is_that_of_a_snapshot() {
+        let stored = r#"{"origin":{"cluster":"team/dev","store":"s","version":"1.34.0"},"encryptionKey":"k"}"#;
+        assert_eq!(serde_json::from_str::<Manifest>(stored).unwrap().payload, Payload::Snapshot);
+    }
 
     #[test]
     fn the_old_data_goes_only_once_there_is_new_data() {

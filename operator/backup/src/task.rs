@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::hmac;
 use serde::{Deserialize, Serialize};
 use sublet_core::names::hash;
 use sublet_crds::BackupDestination;
@@ -17,6 +18,7 @@ pub const STORE_KEY: &str = "SUBLET_STORE_KEY";
 pub const ETCD_AUTHORITY: &str = "SUBLET_ETCD_AUTHORITY";
 pub const ETCD_CERTIFICATE: &str = "SUBLET_ETCD_CERTIFICATE";
 pub const ETCD_KEY: &str = "SUBLET_ETCD_KEY";
+pub const ETCD_PASSWORD: &str = "SUBLET_ETCD_PASSWORD";
 pub const ACCESS_KEY: &str = "AWS_ACCESS_KEY_ID";
 pub const SECRET_KEY: &str = "AWS_SECRET_ACCESS_KEY";
 pub const S3_AUTHORITY: &str = "SUBLET_S3_AUTHORITY";
@@ -27,6 +29,8 @@ pub const AZURE_KEY: &str = "AZURE_STORAGE_ACCOUNT_KEY";
 pub const VOLUME: &str = "/backups";
 /// Where the PV of a stopped member is mounted, for a step that reads its data.
 pub const MEMBER: &str = "/member";
+/// Where an emptyDir is mounted, for the keys of a prefix.
+pub const SCRATCH: &str = "/scratch";
 /// etcd's database on a member's PV.
 pub const DATABASE: &str = "data/member/snap/db";
 /// The directory on etcd's PV in which a restore is prepared.
@@ -64,6 +68,45 @@ pub enum Step {
     CheckMember { member: usize },
     /// As `Fetch`, with a stopped member's data in place of a file's.
     CopyMember { member: usize, volume: String },
+    /// For a tenant in an external etcd.
+    External { etcd: Prefix, step: PrefixStep },
+}
+
+/// A tenant's part of an external etcd, and the user that has access to only that.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Prefix {
+    pub endpoints: Vec<String>,
+    pub prefix: String,
+    pub user: String,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub enum PrefixStep {
+    /// As [`Step::Save`]. If the prefix has no keys there is no file, and the outcome has no checksum.
+    SaveKeys { origin: Origin, expire: Vec<String> },
+    /// Logs in to etcd, reads the whole file, and writes nothing.
+    VerifyKeys,
+    /// Hands over the key to the file's Secrets, and writes nothing.
+    FetchKeys { checksum: String },
+    /// Replaces the keys of the prefix with the file's. It can be repeated.
+    WriteKeys { checksum: String },
+}
+
+/// What follows a file's manifest. This is part of the stored format.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Payload {
+    /// Of a whole etcd. Files from before the payload was recorded have this.
+    #[default]
+    Snapshot,
+    /// Those of one prefix in an external etcd.
+    Keys,
+}
+
+/// A user's password in an external etcd. It is derived from a secret of the operator's, so that none has to be stored
+/// before the user is made, and it tells nothing about that secret or another user's password.
+pub fn etcd_password(secret: &str, user: &str) -> String {
+    hex::encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), user.as_bytes()))
 }
 
 /// What a backup is of. This is part of the stored format.
@@ -85,6 +128,7 @@ pub struct Origin {
 #[serde(default)]
 pub struct Outcome {
     pub origin: Origin,
+    pub payload: Payload,
     pub checksum: String,
     pub size: usize,
     /// The files that were deleted.

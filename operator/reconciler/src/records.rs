@@ -18,7 +18,8 @@ const RESTORE: &str = "sublet.dev/restore";
 const EXTERNAL_ETCD: &str = "sublet.dev/external-store";
 
 /// A restore's progress. It keeps a retained tenant from a second restore when its VirtualCluster is applied again.
-/// It is on the workload namespace and on each of etcd's PVCs, so that it lives for as long as any of the data.
+/// It is on the workload namespace and on each of etcd's PVCs, or with an external etcd on the CA Secret, so that it
+/// lives for as long as any of the data.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RestoreRecord {
@@ -63,7 +64,8 @@ pub struct RestoreAttempt {
     pub saved: Option<Saved>,
 }
 
-/// Each has a Job. Only the last changes what etcd reads.
+/// Each has a Job. Only the last changes what etcd reads. An external etcd counts as one member, whose `Prepare` only
+/// hands over the encryption key, and whose `Swap` writes the keys.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum RestoreStage {
@@ -94,7 +96,11 @@ pub struct RestoreRequest {
 
 impl RestoreRecord {
     pub fn on(namespace: Option<&Namespace>, pvcs: &[PersistentVolumeClaim]) -> Self {
-        let copy = || pvcs.iter().find_map(|pvc| pvc.annotation(RESTORE));
+        Self::on_any(namespace, pvcs)
+    }
+
+    pub fn on_any(namespace: Option<&Namespace>, holders: &[impl Kind]) -> Self {
+        let copy = || holders.iter().find_map(|holder| holder.annotation(RESTORE));
         let text = namespace.and_then(|namespace| namespace.annotation(RESTORE)).or_else(copy);
         text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
@@ -112,10 +118,10 @@ impl RestoreRecord {
     }
 
     /// The write that gives both objects the record, unless they have it.
-    pub fn duplicate(namespace: &Namespace, pvc: &PersistentVolumeClaim) -> Option<Write> {
+    pub fn duplicate(namespace: &Namespace, holder: &impl Kind) -> Option<Write> {
         let patch = |text: &str| json!({"metadata": {"annotations": {RESTORE: text}}});
-        match (namespace.annotation(RESTORE), pvc.annotation(RESTORE)) {
-            (Some(text), copy) => (copy != Some(text)).then(|| Write::patch_version(pvc, patch(text))),
+        match (namespace.annotation(RESTORE), holder.annotation(RESTORE)) {
+            (Some(text), copy) => (copy != Some(text)).then(|| Write::patch_version(holder, patch(text))),
             (None, copy) => copy.map(|text| Write::patch_version(namespace, patch(text))),
         }
     }
@@ -165,6 +171,11 @@ impl EtcdAccount {
     pub fn wanted(etcd: &ExternalEtcd, namespace: &Namespace) -> Self {
         let new = || format!("{}-{}", namespace.name(), hash(&[namespace.uid()]));
         Self { etcd: etcd.clone(), user: Self::on(namespace).map_or_else(new, |recorded| recorded.user) }
+    }
+
+    /// A second user with the same role. Jobs use etcd's JSON gateway, where a user needs a password.
+    pub fn backup_user(&self) -> String {
+        format!("{}-backup", self.user)
     }
 
     pub fn write(account: Option<&Self>, namespace: &Namespace) -> Write {

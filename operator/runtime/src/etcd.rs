@@ -1,5 +1,6 @@
 //! A client of etcd's JSON gateway, which writes 64-bit numbers as strings.
 
+mod keys;
 mod snapshot;
 
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Request;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
+pub use keys::{Entry, Page};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
@@ -118,11 +120,21 @@ impl Client {
     }
 
     async fn call<T: DeserializeOwned>(&self, path: &str, body: Value, timeout: Duration) -> Result<T> {
+        self.call_within(path, body, timeout, REPLY_LIMIT).await
+    }
+
+    async fn call_within<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: Value,
+        timeout: Duration,
+        reply_limit: usize,
+    ) -> Result<T> {
         let mut request = Request::post(format!("/v3/{path}")).header(CONTENT_TYPE, "application/json");
         if let Some(token) = &self.token {
             request = request.header(AUTHORIZATION, token.as_str());
         }
-        let api = self.api.clone().with_limits(timeout, REPLY_LIMIT);
+        let api = self.api.clone().with_limits(timeout, reply_limit);
         let reply = api.exchange(request.body(body.to_string().into_bytes())).await?;
         serde_json::from_value(reply).map_err(|error| Error::BadReply(error.to_string()))
     }
@@ -222,7 +234,25 @@ impl Client {
         Ok(())
     }
 
-    /// With its role.
+    /// Makes a user with this password and an existing role. It too reads before it writes.
+    pub async fn ensure_password_user(&self, user: &str, password: &str, role: &str) -> Result<()> {
+        let login = json!({"name": user, "password": password});
+        let existing = ignore_not_found(self.lists("auth/user/get", json!({"name": user})).await)?;
+        if existing.is_none() {
+            self.send("auth/user/add", login).await?;
+        } else if let Err(error) = self.send("auth/authenticate", login.clone()).await {
+            if !error.to_string().contains("authentication failed") {
+                return Err(error);
+            }
+            self.send("auth/user/changepw", login).await?;
+        }
+        if !existing.is_some_and(|existing| existing.roles.iter().any(|granted| granted == role)) {
+            self.send("auth/user/grant", json!({"user": user, "role": role})).await?;
+        }
+        Ok(())
+    }
+
+    /// With the role of its name, if there is one.
     pub async fn delete_user(&self, user: &str) -> Result<()> {
         ignore_not_found(self.send("auth/user/delete", json!({"name": user})).await)?;
         ignore_not_found(self.send("auth/role/delete", json!({"role": user})).await).map(drop)

@@ -6,7 +6,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use sublet_e2e::prelude::*;
 
-use crate::support::owned_by;
+use crate::backup::small_claim;
+use crate::support::{owned_by, sublet};
 
 struct Etcd {
     url: String,
@@ -25,15 +26,17 @@ impl Etcd {
     async fn start(home: &Space) -> Result<Self> {
         let service = json!({"selector": {"app": "etcd"}, "ports": [{"port": 2379}]});
         let service = home.create(SERVICE, "etcd", json!({"spec": service})).await?;
-        let (address, signer, key) = (service.text("spec.clusterIP"), KeyPair::generate()?, KeyPair::generate()?);
+        let (address, signer) = (service.text("spec.clusterIP"), KeyPair::generate()?);
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let (authority, authority_key) = (params.self_signed(&signer)?.pem(), signer.serialize_pem());
-        // One certificate is both the server's and root's.
-        let mut leaf = CertificateParams::new(vec![address.to_owned()])?;
-        leaf.distinguished_name.push(DnType::CommonName, "root");
-        let certificate = leaf.signed_by(&key, &Issuer::new(params, signer))?.pem();
-        let files = json!({"ca.crt": authority, "root.crt": certificate, "root.key": key.serialize_pem()});
+        let (issuer, mut files) = (Issuer::new(params, signer), json!({"ca.crt": authority}));
+        for name in ["server", "root"] {
+            let (mut leaf, key) = (CertificateParams::new(vec![address.to_owned()])?, KeyPair::generate()?);
+            leaf.distinguished_name.push(DnType::CommonName, name);
+            files[format!("{name}.crt")] = json!(leaf.signed_by(&key, &issuer)?.pem());
+            files[format!("{name}.key")] = json!(key.serialize_pem());
+        }
 
         let etcd = Self { url: format!("https://{address}:2379"), files: std::env::temp_dir().join(&home.name) };
         std::fs::create_dir_all(&etcd.files)?;
@@ -44,7 +47,7 @@ impl Etcd {
         let command = format!(
             "/usr/local/bin/etcd --data-dir=/tmp/data --listen-client-urls=https://0.0.0.0:2379 \
              --advertise-client-urls={} --client-cert-auth --trusted-ca-file=/tls/ca.crt \
-             --cert-file=/tls/root.crt --key-file=/tls/root.key --log-level=warn",
+             --cert-file=/tls/server.crt --key-file=/tls/server.key --log-level=warn",
             etcd.url
         );
         let container = json!({
@@ -125,9 +128,7 @@ async fn a_tenant_in_a_shared_etcd_reads_only_its_own_prefix_and_leaves_nothing(
         let refusal = tenant.edit(change).await.unwrap_err().to_string();
         assert!(refusal.contains(complaint), "{refusal}");
     }
-    home.create(BACKUP, "refused", json!({"spec": {"clusterName": "dev"}})).await?;
-    let failed = host.until_reason(&home.at(BACKUP, "refused"), "Ready", "Failed").await?;
-    assert!(failed.text("message").contains("external etcd"), "{failed}");
+    a_restore_changes_only_its_own_prefix(&home, &tenant, &etcd).await?;
 
     tenant.edit(json!({"deletionPolicy": "Delete"})).await?;
     home.delete(VIRTUAL_CLUSTER, "dev").await?;
@@ -137,4 +138,32 @@ async fn a_tenant_in_a_shared_etcd_reads_only_its_own_prefix_and_leaves_nothing(
         assert_eq!(etcd.run("root", command).await?, "root");
     }
     etcd.denies_tenant(&format!("put {own} back")).await
+}
+
+async fn a_restore_changes_only_its_own_prefix(home: &Space, tenant: &Tenant, etcd: &Etcd) -> Result<()> {
+    home.create(SECRET, "backup-key", json!({"stringData": {"key": "0123456789abcdef".repeat(2)}})).await?;
+    home.create(PVC, "backups", small_claim()).await?;
+    let destination = json!({"keySecretName": "backup-key", "volume": {"claimName": "backups"}});
+    tenant.edit(json!({"backups": {"destination": destination}})).await?;
+    let (kept, later) = (SECRET.at("default", "kept"), CONFIG_MAP.at("default", "later"));
+    let written = tenant.create(&kept, json!({"stringData": {"word": "kept"}})).await?;
+    sublet(&home.cluster, &home.name, "backup dev --timeout 2m").await?;
+
+    tenant.api.delete(&kept, written.uid(), None).await?;
+    tenant.create(&later, json!({})).await?;
+    etcd.run("root", "put /sublet/neighbour/key newer").await?;
+    // With the key's revisions, which any write would change.
+    let neighbour = async || {
+        let reply: Value = etcd.run("root", "get --write-out=json --prefix /sublet/neighbour/").await?.parse()?;
+        Result::<Value>::Ok(reply["kvs"].clone())
+    };
+    let before = neighbour().await?;
+    sublet(&home.cluster, &home.name, "restore dev --latest --timeout 5m").await?;
+    tenant.until_holding(&["Restored", "Ready", "StoreIntact"]).await?;
+    let restored = eventually("the API answers", async || Ok(tenant.api.get(&kept).await?)).await?;
+    let restored = restored.context("the Secret was not restored")?;
+    ensure!(restored.uid() == written.uid() && restored.text("data.word") == "a2VwdA==");
+    ensure!(tenant.api.get(&later).await?.is_none(), "the objects are not the backup's");
+    ensure!(before.is_array() && neighbour().await? == before, "the neighbour's prefix was touched");
+    Ok(())
 }

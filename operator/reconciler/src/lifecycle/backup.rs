@@ -3,7 +3,7 @@
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::json;
-use sublet_backup::{Outcome, Step, Task};
+use sublet_backup::{Outcome, PrefixStep, Step, Task};
 use sublet_core::json::{difference, without_nulls};
 use sublet_core::names::hash;
 use sublet_core::pod_spec::{default, labels};
@@ -33,7 +33,6 @@ const DEFAULT_KEEP: u32 = 7;
 const EXPIRED_AT_ONCE: usize = 10;
 const NOT_INCLUDED: &str = "The data in the tenant's volumes and volume snapshots, the VirtualCluster and its class, \
                             and the tenant's CAs and token signing key.";
-const EXTERNAL: &str = "the tenant's data is in an external etcd, which only its admin can back up or restore";
 
 pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, ReadError> {
     let mut decision = Decision::default();
@@ -165,20 +164,20 @@ fn take(
     let only = |reason: Reason, message: &str| {
         Ok(report(observed, backup, reason.because(message), default()).into_iter().collect())
     };
-    if config.external_etcd().is_some() {
-        return only(Reason::Failed, EXTERNAL);
-    }
     let Some(destination) = backup.spec.destination.clone().or_else(|| settings.destination.clone()) else {
         return only(Reason::Failed, "there is no destination, neither here nor in the VirtualCluster's spec.backups");
     };
     if let Some(why) = obstacle(observed).filter(|_| !observed.has::<Job>(&key)) {
         return only(Reason::Waiting, why);
     }
-    let step = Step::Save {
+    let expire = surplus(backups, backup, store, settings.keep.unwrap_or(DEFAULT_KEEP));
+    let origin = backup_job::origin(config, observed);
+    let of_prefix = PrefixStep::SaveKeys { origin: origin.clone(), expire: expire.clone() };
+    let step = backup_job::external(config, observed, of_prefix).unwrap_or_else(|| Step::Save {
         etcd: format!("https://{}:{ETCD_CLIENT_PORT}", hostname(&config.names.members())),
-        expire: surplus(backups, backup, store, settings.keep.unwrap_or(DEFAULT_KEEP)),
-        origin: backup_job::origin(config, observed),
-    };
+        expire,
+        origin,
+    });
     match backup_job::run(
         decision,
         config,
@@ -189,6 +188,9 @@ fn take(
         JobState::Creating => Ok(Vec::new()),
         JobState::Running(how) => only(Reason::Running, &how),
         JobState::Failed(why) => only(Reason::Failed, &why),
+        JobState::Done(outcome) if outcome.checksum.is_empty() => {
+            only(Reason::Failed, "etcd has none of the tenant's objects")
+        }
         JobState::Done(outcome) => Ok(complete(observed, backup, backups, *outcome)),
     }
 }

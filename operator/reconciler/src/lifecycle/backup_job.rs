@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, ServiceAccount};
-use sublet_backup::{Origin, Outcome, Task};
+use sublet_backup::{Origin, Outcome, Prefix, PrefixStep, Step, Task};
 use sublet_core::names::hash;
 use sublet_core::reason::Reason;
 use sublet_core::resource::{JOB, Key};
@@ -16,6 +16,7 @@ use crate::kinds::Kind;
 use crate::names::BACKUP;
 use crate::observe::Observed;
 use crate::pods::{PodExt, is_waiting, last_line, terminated};
+use crate::records::EtcdAccount;
 use crate::resolve::Config;
 use crate::resources::backup_job::{TRANSFER, job};
 use crate::write::Write;
@@ -45,8 +46,15 @@ pub fn origin(config: &Config<'_>, observed: &Observed<'_>) -> Origin {
         cluster: config.names.key.to_string(),
         store: observed.report.store.clone(),
         version: config.versions.kubernetes.clone(),
-        etcd_minor: config.versions.etcd_minor(),
+        etcd_minor: config.versions.etcd_minor().filter(|_| config.external_etcd().is_none()),
     }
+}
+
+/// The step on the tenant's prefix, if it is in an external etcd.
+pub fn external(config: &Config<'_>, observed: &Observed<'_>, step: PrefixStep) -> Option<Step> {
+    let account = EtcdAccount::wanted(config.external_etcd()?, observed.workloads.as_ref()?);
+    let (user, prefix) = (account.backup_user(), EtcdAccount::prefix(&config.names.id));
+    Some(Step::External { etcd: Prefix { endpoints: account.etcd.endpoints, prefix, user }, step })
 }
 
 /// Deletes the Jobs with these verbs, except `kept`.

@@ -3,9 +3,9 @@
 mod attempt;
 mod volumes;
 
-use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::core::v1::{Namespace, Secret};
 use serde_json::json;
-use sublet_backup::{Origin, Step, Task};
+use sublet_backup::{Origin, Payload, PrefixStep, Step, Task};
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
@@ -47,6 +47,9 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
         Restore { config, observed, workloads, record: record.clone(), decision: Decision::default(), job: None };
     for pvc in observed.pvcs() {
         restore.decision.write(observed, RestoreRecord::duplicate(workloads, &pvc));
+    }
+    if let Some(cas) = config.external_etcd().and_then(|_| observed.get::<Secret>(&config.names.cas())) {
+        restore.decision.write(observed, RestoreRecord::duplicate(workloads, &cas));
     }
     let had_stopped = has_reason(config.cluster, RESTORED, &[Reason::Stopping, Reason::Replacing]);
     let stopped_at = config.cluster.condition(RESTORED).map(|restored| restored.last_transition_time.0);
@@ -124,12 +127,28 @@ fn etcd_misfit(origin: &Origin, present: Option<u32>) -> Option<String> {
     ))
 }
 
+fn payload_misfit(payload: Payload, is_external: bool) -> Option<&'static str> {
+    match (payload, is_external) {
+        (Payload::Snapshot, true) => Some(
+            "the backup is a snapshot of a tenant's own etcd, and this tenant is in an external etcd: use a \
+             VirtualCluster without storage.external",
+        ),
+        (Payload::Keys, false) => Some(
+            "the backup is of a tenant in an external etcd, and this tenant has its own: use a VirtualCluster with \
+             storage.external",
+        ),
+        _ => None,
+    }
+}
+
 impl Restore<'_> {
     fn verify_once(&mut self, request: &RestoreRequest) -> Result<Problem, ReadError> {
         let storage = &self.config.spec.control_plane.storage;
-        let mut cause = if storage.ephemeral || storage.external {
-            Reason::Unsupported.because("a restore needs an etcd on PVCs")
-        } else if self.observed.pvcs().is_empty() {
+        let mut cause = if storage.ephemeral {
+            Reason::Unsupported.because("an ephemeral etcd cannot be restored")
+        } else if storage.external && request.from_member.is_some() {
+            Reason::Unsupported.because("only its admin can recover an external etcd from a member")
+        } else if !storage.external && self.observed.pvcs().is_empty() {
             Reason::Verifying.because("etcd has no PVC yet")
         } else if let Some(member) = request.from_member {
             self.verify_member(request, member)
@@ -166,7 +185,8 @@ impl Restore<'_> {
             }));
         }
         let key = backup_job::key(config, "verify", &json!(source).to_string());
-        let task = Task { step: Step::Verify, destination: source.destination.clone(), file: source.file.clone() };
+        let step = backup_job::external(config, observed, PrefixStep::VerifyKeys).unwrap_or(Step::Verify);
+        let task = Task { step, destination: source.destination.clone(), file: source.file.clone() };
         self.job = Some(key.clone());
         let outcome = match backup_job::run(&mut self.decision, config, observed, (&key, &task), Vec::new())? {
             JobState::Creating => return Ok(Reason::Verifying.because("")),
@@ -175,7 +195,12 @@ impl Restore<'_> {
             JobState::Done(outcome) => outcome,
         };
         let (origin, versions) = (&outcome.origin, &config.versions);
-        if let Some(why) = misfit(origin, &versions.kubernetes).or_else(|| etcd_misfit(origin, versions.etcd_minor())) {
+        let is_external = config.external_etcd().is_some();
+        if let Some(why) = payload_misfit(outcome.payload, is_external) {
+            return Ok(refused(why));
+        } else if let Some(why) =
+            misfit(origin, &versions.kubernetes).or_else(|| etcd_misfit(origin, versions.etcd_minor()))
+        {
             return Ok(refused(why));
         } else if volumes::is_out_of_reach(observed, &source.destination, 0)? {
             return Ok(refused(
@@ -186,7 +211,7 @@ impl Restore<'_> {
         } else if is_rotating(observed) {
             return Ok(Reason::Verifying.because("the rotation of the key that encrypts Secrets goes first"));
         }
-        let members = volumes::members_with_data(observed);
+        let members = if is_external { vec![0] } else { volumes::members_with_data(observed) };
         let (stage, saved) = match members.split_first() {
             _ if request.skip_save => (RestoreStage::Prepare, Saved::Nothing("skipSave was set".into())),
             None => (RestoreStage::Prepare, Saved::Nothing("etcd had no bound PVC".into())),

@@ -14,6 +14,7 @@ use sublet_backup::{self as backup, Step, Task};
 use sublet_core::pod_spec::{self, HOSTNAME, ZONE, default, env, env_from, strings};
 use sublet_core::resource::Key;
 
+use super::backup_login;
 use super::configuration::DATA;
 use super::desired::{MetadataExt, mount};
 use crate::names::{BACKUP, CONTROL_PLANE, ETCD_PEER_PORT};
@@ -49,7 +50,7 @@ fn pod(config: &Config<'_>, control_plane: PodSpec, task: &Task) -> PodSpec {
         Volume { name: name.into(), persistent_volume_claim, ..default() }
     };
     let (reads, writes) = match task.step {
-        Step::Save { .. } | Step::Verify => (None, None),
+        Step::Save { .. } | Step::Verify | Step::External { .. } => (None, None),
         Step::Fetch { .. } | Step::Swap { .. } => (None, Some(0)),
         Step::SaveMember { member, .. } | Step::CheckMember { member } => (Some(member), None),
         Step::CopyMember { member, .. } => (Some(member), Some(0)),
@@ -59,10 +60,13 @@ fn pod(config: &Config<'_>, control_plane: PodSpec, task: &Task) -> PodSpec {
     let backups = task.destination.volume.as_ref();
     let volumes = backups.map(|volume| pvc("backups", volume.claim_name.clone())).into_iter();
     let volumes = volumes.chain(members.into_iter().map(|member| pvc(&data(member), config.names.pvc(member).name)));
+    let is_external = matches!(task.step, Step::External { .. });
+    let scratch = is_external.then(|| Volume { name: "scratch".into(), empty_dir: Some(default()), ..default() });
     let read = reads.map(|member| mount(&data(member), backup::MEMBER));
     let mounts = [
         backups.map(|_| mount("backups", backup::VOLUME)),
         read.clone(),
+        is_external.then(|| mount("scratch", backup::SCRATCH)),
         writes.map(|member| mount(&data(member), DATA)),
     ];
     let mut transfer = sublet(TRANSFER, config, task, mounts.into_iter().flatten().collect());
@@ -97,7 +101,7 @@ fn pod(config: &Config<'_>, control_plane: PodSpec, task: &Task) -> PodSpec {
         tolerations: control_plane.tolerations,
         init_containers: Some(init_containers),
         containers: vec![last],
-        volumes: Some(volumes.collect()),
+        volumes: Some(volumes.chain(scratch).collect()),
         ..default()
     }
 }
@@ -120,9 +124,17 @@ fn secrets(config: &Config<'_>, task: &Task) -> impl Iterator<Item = EnvVar> {
         _ => &[(backup::STORE_KEY, "encryption.key")],
     };
     let own = own.iter().map(move |(variable, key)| (*variable, pki.clone(), *key));
+    let login = [
+        (backup::ETCD_AUTHORITY, "ca.crt"),
+        (backup::ETCD_CERTIFICATE, "tls.crt"),
+        (backup::ETCD_KEY, "tls.key"),
+        (backup::ETCD_PASSWORD, "password"),
+    ];
+    let login = matches!(task.step, Step::External { .. })
+        .then(|| login.map(|(variable, key)| (variable, backup_login::key(config.names).name, key)));
     // A step that opens no file has no destination.
     let users = backup::secret_variables(&task.destination).into_iter().filter(|(_, secret, _)| !secret.is_empty());
-    users.chain(own).map(|(variable, name, key)| {
+    users.chain(own).chain(login.into_iter().flatten()).map(|(variable, name, key)| {
         let source = SecretKeySelector { name, key: key.into(), optional: Some(variable == backup::S3_AUTHORITY) };
         env_from(variable, EnvVarSource { secret_key_ref: Some(source), ..default() })
     })

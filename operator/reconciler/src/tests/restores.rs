@@ -1,3 +1,7 @@
+mod external;
+
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::resource::{JOB, NAMESPACE, NODE, POD, PV, PVC};
@@ -331,4 +335,30 @@ async fn a_member_that_fails_its_check_replaces_nothing() {
     host.end_job(3, "that member of etcd has none of the tenant's objects");
     host.run_until("Restored", "Failed").await;
     assert_eq!((host.replicas()[0], pvcs(&host)), (3, before));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_waits_for_a_rotation_of_the_key_until_no_api_server_has_served_for_five_minutes() {
+    let mut host = with_destination().await;
+    // No tenant answers here, so its Secrets are never rewritten.
+    host.edit(json!({"controlPlane": {"keyGenerations": {"encryption": 1}}}));
+    host.step_until(|host| host.keys(&host.names.pki()).0.contains_key("encryption.retired")).await;
+    ask(&host, file());
+    pass(&mut host, &["Verify"]).await;
+    for minutes in [0, 0, 0, 6] {
+        host.now += Duration::from_mins(minutes);
+        host.step().await;
+    }
+    host.assert_condition("Restored", "Verifying", "the rotation of the key");
+
+    let conditions = json!([{"type": "Ready", "status": "False", "lastTransitionTime": host.now}]);
+    host.api.put(&POD.keyed(&host.names.pod(0)), json!({"status": {"conditions": conditions}}));
+    for minutes in [0, 4] {
+        host.now += Duration::from_mins(minutes);
+        host.reconcile().await;
+        host.assert_condition("Restored", "Verifying", "the rotation of the key");
+    }
+    host.now += Duration::from_mins(1);
+    host.reconcile().await;
+    assert_eq!((host.reason("Restored").as_str(), host.replicas()), ("Stopping", [0, 0]));
 }

@@ -1,12 +1,13 @@
 //! Carries out a restore, with the tenant stopped: save the old data, prepare the new, swap them, and start one member.
 //!
 //! Before the swap, a failure or a withdrawal ends the attempt, and the tenant starts as it was. From then on only the
-//! first member's PV can tell which data it has, so the swap is repeated until it is known to have succeeded.
+//! first member's PV can tell which data it has, so the swap is repeated until it is known to have succeeded. In an
+//! external etcd the swap rewrites the tenant's prefix, which is of no use until that has succeeded.
 
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, PersistentVolumeClaim};
 use serde_json::json;
-use sublet_backup::{Outcome, Step, Task};
+use sublet_backup::{Outcome, PrefixStep, Step, Task};
 use sublet_core::json::difference;
 use sublet_core::names;
 use sublet_core::reason::Reason;
@@ -146,9 +147,16 @@ impl Attempt<'_> {
         })
     }
 
+    fn is_external(&self) -> bool {
+        self.config.external_etcd().is_some()
+    }
+
     /// A deleted PVC's successor may have the same PV, so only that successor can tell. It is read from the API server,
     /// since a cache that lags must not end an attempt whose swap may have happened.
     fn loss_of_new_data(&mut self) -> Result<Option<Problem>, ReadError> {
+        if self.is_external() {
+            return Ok(None);
+        }
         let key = self.observed.names.pvc(0);
         Ok(match self.observed.read::<PersistentVolumeClaim>(&key)?.filter(|pvc| !pvc.is_terminating()) {
             None => Some(being_replaced(&key)),
@@ -188,7 +196,27 @@ impl Attempt<'_> {
                 (" swap".into(), Task { step: Step::Swap { volume }, destination, file: String::new() })
             }
         };
+        let task = self.external_task(&task).unwrap_or(task);
         (backup_job::key(self.config, "restore", &format!("{}{suffix}", progress.began)), task)
+    }
+
+    /// What takes the place of `task` in an external etcd.
+    fn external_task(&self, task: &Task) -> Option<Task> {
+        let (checksum, mut task) = (self.progress.checksum.clone(), task.clone());
+        let step = match &task.step {
+            Step::SaveMember { origin, .. } => PrefixStep::SaveKeys { origin: origin.clone(), expire: Vec::new() },
+            Step::Fetch { .. } => PrefixStep::FetchKeys { checksum },
+            Step::Swap { .. } => {
+                // This step cannot be given up, so the spec may name another place for its file. The checksum holds.
+                let source = self.record.source(&self.progress.request);
+                let asked = RestoreRequest::of(self.config.spec).filter(|asked| asked.file == source.file);
+                let source = asked.unwrap_or_else(|| source.clone());
+                (task.destination, task.file) = (source.destination, source.file);
+                PrefixStep::WriteKeys { checksum }
+            }
+            _ => return None,
+        };
+        Some(Task { step: backup_job::external(self.config, self.observed, step)?, ..task })
     }
 
     /// Why the stage's Job, which no cache has, is not created now.
@@ -208,8 +236,8 @@ impl Attempt<'_> {
             RestoreStage::Save { member, .. } => {
                 Ok(volumes::obstacle_to_saving(observed, &task.destination, *member)?.map(|why| self.fail(&why)))
             }
-            RestoreStage::Prepare => self.renew_first_pvc(),
-            RestoreStage::Check(_) | RestoreStage::Swap(_) => Ok(None),
+            RestoreStage::Prepare if !self.is_external() => self.renew_first_pvc(),
+            _ => Ok(None),
         }
     }
 
@@ -241,6 +269,9 @@ impl Attempt<'_> {
         match &progress.stage {
             RestoreStage::Save { others, .. } if outcome.checksum.is_empty() => match others.split_first() {
                 Some((&member, others)) => next.stage = RestoreStage::Save { member, others: others.to_vec() },
+                None if self.is_external() => {
+                    next.saved = Some(Saved::Nothing("the external etcd had none of the tenant's objects".into()));
+                }
                 None => next.saved = Some(Saved::Nothing("etcd's PVs had none of the tenant's objects".into())),
             },
             RestoreStage::Save { .. } | RestoreStage::Check(_) => {}
@@ -257,12 +288,13 @@ impl Attempt<'_> {
     /// Each write can be repeated, and the tenant stays stopped until the last.
     fn finish(&mut self, prepared: &Outcome) -> Problem {
         let (observed, progress) = (self.observed, self.progress);
-        if observed.etcd_size() > 1 && !observed.has::<ConfigMap>(&observed.names.members()) {
+        let members = if self.is_external() { 0 } else { observed.etcd_size() };
+        if members > 1 && !observed.has::<ConfigMap>(&observed.names.members()) {
             return replacing("the ConfigMap of etcd's members is missing");
         }
         // The PV of a PVC that someone else deleted may be waiting for its next PVC, and would bring an old member back.
         let is_leaving = |key: &Key| observed.get::<PersistentVolumeClaim>(key).is_none_or(|pvc| pvc.is_terminating());
-        if let Some(key) = (1..observed.etcd_size()).map(|member| observed.names.pvc(member)).find(is_leaving) {
+        if let Some(key) = (1..members).map(|member| observed.names.pvc(member)).find(is_leaving) {
             return being_replaced(&key);
         }
         let (id, mut writes) = (progress.request.id(), vec![self.fence()]);

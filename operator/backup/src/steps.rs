@@ -74,7 +74,7 @@ async fn carry_out(task: &Task) -> Result<Outcome> {
             let outcome = save(storage.clone(), &task.file, origin.clone(), Payload::Snapshot, write).await?;
             Ok(delete_expired(&*storage, expire, outcome).await)
         }
-        Step::External { etcd, step } => carry_out_external(storage()?, &task.file, etcd, step).await,
+        Step::External { etcd, step } => Box::pin(carry_out_external(storage()?, &task.file, etcd, step)).await,
         Step::Verify => Ok(read(&*storage()?, &task.file, io::sink()).await?.0),
         Step::Fetch { volume, checksum } => fetch(&*storage()?, &task.file, Path::new(volume), checksum).await,
         Step::Swap { volume } => swap(Path::new(volume)).map(|()| Outcome::default()),

@@ -29,7 +29,7 @@ pub const AZURE_KEY: &str = "AZURE_STORAGE_ACCOUNT_KEY";
 pub const VOLUME: &str = "/backups";
 /// Where the PV of a stopped member is mounted, for a step that reads its data.
 pub const MEMBER: &str = "/member";
-/// Where an emptyDir is mounted, for the keys of a prefix.
+/// Where an `emptyDir` is mounted, for the keys of a prefix.
 pub const SCRATCH: &str = "/scratch";
 /// etcd's database on a member's PV.
 pub const DATABASE: &str = "data/member/snap/db";

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use sublet_e2e::prelude::*;
 
-use crate::backup::small_claim;
+use crate::backups::small_claim;
 use crate::support::{owned_by, sublet};
 
 struct Etcd {

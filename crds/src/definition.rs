@@ -36,9 +36,9 @@ pub fn definitions() -> [Value; 3] {
             },
             {
                 "rule": format!(
-                    "!self.{external} || !(self.?spec.?backups.?schedule.hasValue() || self.?spec.?backups.?restore.hasValue())"
+                    "!self.{external} || !self.?spec.?backups.?restore.?fromMember.hasValue()"
                 ),
-                "message": "an external etcd is backed up and restored as a whole, by its admin",
+                "message": "only its admin can recover an external etcd from a member",
                 "fieldPath": ".spec.backups",
             },
         ]);

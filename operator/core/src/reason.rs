@@ -265,10 +265,10 @@ reasons! {
                 host's admin.",
         Unsupported: "As an Event on an Ingress, route or Service, see \
              [annotations](../tenants/annotations.md#where-it-is-checked). Otherwise: the class's entry for a \
-             custom resource cannot work, or the etcd to restore is ephemeral or external. On \
+             custom resource cannot work, or the etcd to restore is ephemeral. On \
              `SharingReady`, `Restored`."
             => "For a shared resource, ask the host's admin to correct the class's entry. For a restore, use a \
-                new tenant whose etcd is on PVCs.",
+                new tenant whose etcd is not ephemeral.",
         NotRegistered: "A plugin runs, and has not called the syncer's `/register`. On `PluginsReady`."
             => "Ask the host's admin to read the plugin's log, and to check its `image`, `command` and `args` in \
                 the class.",

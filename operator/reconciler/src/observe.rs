@@ -205,6 +205,10 @@ impl<'a> Observed<'a> {
     }
 
     pub fn restore(&self) -> RestoreRecord {
+        if self.cluster.spec.control_plane.storage.external {
+            let cas = self.get::<Secret>(&self.names.cas());
+            return RestoreRecord::on_any(self.workloads.as_ref(), cas.as_slice());
+        }
         RestoreRecord::on(self.workloads.as_ref(), &self.pvcs())
     }
 

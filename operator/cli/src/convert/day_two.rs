@@ -63,9 +63,6 @@ fn bucket(s3: &Value) -> Option<Value> {
 }
 
 pub fn snapshots(section: &Value, to: &mut Converted) -> Outcome {
-    if to.cluster.is("controlPlane.storage.external") {
-        return Err("a tenant in an external etcd has no backups");
-    }
     let s3 = bucket(section.at("storage.s3")).filter(|_| section.text("storage.type").eq_ignore_ascii_case("s3"));
     let s3 = s3.ok_or("see backups, whose destination is an S3 bucket or a PVC")?;
     let key = format!("{}-backup-key", to.key.name);

@@ -2,6 +2,7 @@
 
 mod audit_policy;
 pub mod backup_job;
+pub mod backup_login;
 pub mod configuration;
 pub mod containers;
 pub mod desired;
@@ -41,6 +42,7 @@ pub fn all(config: &Config<'_>, observed: &Observed<'_>) -> Result<Vec<Group>, p
     let mut groups = stateful_set::objects(config, observed, &replicas, &issued);
     groups.extend(services::members(config).map(|service| vec![Desired::of(&service)]));
     groups.push(vec![Desired::of(&secrets::kubeconfig(config, observed, &issued))]);
+    groups.extend(backup_login::desired(config, observed)?.map(|login| vec![login]));
     groups.extend(workloads::fixtures(config).into_iter().map(|object| vec![object]));
     groups.extend(syncer::objects(config, &replicas, &issued, &settings::settings(config, observed, &issued)));
     groups.extend(plugins::objects(config, observed, &replicas, &issued)?);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Pod, Secret, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Pod, Service};
 use serde_json::Value;
 use sublet_core::host_names::Holder;
 use sublet_core::json::Json;
@@ -205,10 +205,6 @@ impl<'a> Observed<'a> {
     }
 
     pub fn restore(&self) -> RestoreRecord {
-        if self.cluster.spec.control_plane.storage.external {
-            let cas = self.get::<Secret>(&self.names.cas());
-            return RestoreRecord::on_any(self.workloads.as_ref(), cas.as_slice());
-        }
         RestoreRecord::on(self.workloads.as_ref(), &self.pvcs())
     }
 

@@ -19,8 +19,8 @@ pub const RESTORE: &str = "sublet.dev/restore";
 pub const EXTERNAL_ETCD: &str = "sublet.dev/external-store";
 
 /// A restore's progress. It keeps a retained tenant from a second restore when its VirtualCluster is applied again.
-/// It is on the workload namespace and on each of etcd's PVCs, or with an external etcd on the CA Secret, so that it
-/// lives for as long as any of the data.
+/// It is on the workload namespace, the CA Secret and each of etcd's PVCs, so that it lives
+/// for as long as any of the data.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RestoreRecord {
@@ -97,11 +97,7 @@ pub struct RestoreRequest {
 
 impl RestoreRecord {
     pub fn on(namespace: Option<&Namespace>, pvcs: &[PersistentVolumeClaim]) -> Self {
-        Self::on_any(namespace, pvcs)
-    }
-
-    pub fn on_any(namespace: Option<&Namespace>, holders: &[impl Kind]) -> Self {
-        let copy = || holders.iter().find_map(|holder| holder.annotation(RESTORE));
+        let copy = || pvcs.iter().find_map(|pvc| pvc.annotation(RESTORE));
         let text = namespace.and_then(|namespace| namespace.annotation(RESTORE)).or_else(copy);
         text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
@@ -119,10 +115,10 @@ impl RestoreRecord {
     }
 
     /// The write that gives both objects the record, unless they have it.
-    pub fn duplicate(namespace: &Namespace, holder: &impl Kind) -> Option<Write> {
+    pub fn duplicate(namespace: &Namespace, pvc: &PersistentVolumeClaim) -> Option<Write> {
         let patch = |text: &str| json!({"metadata": {"annotations": {RESTORE: text}}});
-        match (namespace.annotation(RESTORE), holder.annotation(RESTORE)) {
-            (Some(text), copy) => (copy != Some(text)).then(|| Write::patch_version(holder, patch(text))),
+        match (namespace.annotation(RESTORE), pvc.annotation(RESTORE)) {
+            (Some(text), copy) => (copy != Some(text)).then(|| Write::patch_version(pvc, patch(text))),
             (None, copy) => copy.map(|text| Write::patch_version(namespace, patch(text))),
         }
     }

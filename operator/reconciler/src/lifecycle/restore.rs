@@ -3,7 +3,7 @@
 mod attempt;
 mod volumes;
 
-use k8s_openapi::api::core::v1::{Namespace, Secret};
+use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
 use sublet_backup::{Origin, Payload, PrefixStep, Step, Task};
 use sublet_core::reason::Reason;
@@ -47,9 +47,6 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
         Restore { config, observed, workloads, record: record.clone(), decision: Decision::default(), job: None };
     for pvc in observed.pvcs() {
         restore.decision.write(observed, RestoreRecord::duplicate(workloads, &pvc));
-    }
-    if let Some(cas) = config.external_etcd().and_then(|_| observed.get::<Secret>(&config.names.cas())) {
-        restore.decision.write(observed, RestoreRecord::duplicate(workloads, &cas));
     }
     let had_stopped = has_reason(config.cluster, RESTORED, &[Reason::Stopping, Reason::Replacing]);
     let stopped_at = config.cluster.condition(RESTORED).map(|restored| restored.last_transition_time.0);

@@ -9,10 +9,10 @@ use sublet_core::kinds::{ROUTES, TLS_ROUTE, cloud_identity, dns, reservation, sn
 use sublet_core::names::{self, HostName, TenantId, marked};
 use sublet_core::plugin;
 use sublet_core::resource::{
-    ADMISSION_POLICY, API_SERVICE, Address, CLUSTER_ROLE, CONFIG_MAP, DEFINITION, DEPLOYMENT, ENDPOINT_SLICE,
-    ENDPOINTS, EVENT, INGRESS, INGRESS_CLASS, Key, LEASE, MUTATING_WEBHOOKS, NAMESPACE, NETWORK_POLICY, NODE, PDB, POD,
-    PVC, REPLICA_SET, ROLE_BINDING, RUNTIME_CLASS, Resource, SECRET, SERVICE, SERVICE_ACCOUNT, SERVICE_CIDR,
-    STORAGE_CLASS,
+    ADMISSION_POLICY, ADMISSION_POLICY_BINDING, API_SERVICE, Address, CLUSTER_ROLE, CONFIG_MAP, DEFINITION, DEPLOYMENT,
+    ENDPOINT_SLICE, ENDPOINTS, EVENT, INGRESS, INGRESS_CLASS, Key, LEASE, MUTATING_WEBHOOKS, NAMESPACE, NETWORK_POLICY,
+    NODE, PDB, POD, PVC, REPLICA_SET, ROLE_BINDING, RUNTIME_CLASS, Resource, SECRET, SERVICE, SERVICE_ACCOUNT,
+    SERVICE_CIDR, STORAGE_CLASS,
 };
 use sublet_core::settings::Settings;
 use sublet_core::sharing::{IMPORT, import_parcel, mirror_parcel, pack};
@@ -343,6 +343,13 @@ fn fixtures() -> Vec<Story> {
         lost("FirstNamespace", vec![SERVICE_ACCOUNT.at("default", "default")]),
         lost("KubernetesService", vec![SERVICE.at("default", "kubernetes"), ENDPOINTS.at("default", "kubernetes")]),
         lost("Admission", vec![MUTATING_WEBHOOKS.at("", "sublet"), ADMISSION_POLICY.at("", "sublet-pods")]),
+        and(
+            lost(
+                "Writes",
+                vec![ADMISSION_POLICY.at("", "sublet-mirrors"), ADMISSION_POLICY_BINDING.at("", "sublet-classes")],
+            ),
+            life(Tenant, STORAGE_CLASS.at("", "own"), |number| json!({"provisioner": version(number)})),
+        ),
         lost("DNS", vec![SERVICE.keyed(&dns::key()), DEPLOYMENT.keyed(&coredns), CONFIG_MAP.keyed(&coredns)]),
         lost("Lease", vec![LEASE.at("kube-node-lease", "node1")]),
         and(lost("PluginRights", vec![CLUSTER_ROLE.at("", &plugin::user("notes"))]), vec![of_no_plugin]),

@@ -14,10 +14,30 @@ use crate::resource::{Key, NETWORK_POLICY, SERVICE};
 use crate::selector::{Operator, Selector};
 use crate::sync::{Context, Kind, Side, Watch, copy, labels};
 
+const NAME: &str = "Exposure";
 const ROLE: &str = "exposed";
 
+/// A key with a namespace is a Service's. One without has the name of a policy on the host.
 pub fn kind() -> Kind {
-    Kind::new("Exposure", [Watch::copies(SERVICE), Watch::copies(NETWORK_POLICY)], plan)
+    let policies = Watch {
+        key: |policy| service_of(policy).map(|_| Key::new("", policy.name())),
+        ..Watch::copies(NETWORK_POLICY)
+    };
+    Kind::new(NAME, [Watch::copies(SERVICE), policies], |cx, key| {
+        if key.namespace.is_empty() { state_policy(cx, key) } else { plan(cx, key) }
+    })
+}
+
+fn service_of(policy: &Value) -> Option<Key> {
+    copy::original_key(policy).filter(|_| policy.label(names::ROLE) == Some(ROLE))
+}
+
+/// Tells the Service's plan that it has a policy, so that the plans of all other Services need not list them.
+fn state_policy(cx: &mut Context<'_>, key: &Key) {
+    let policy = cx.get(Side::Host, &NETWORK_POLICY.at(cx.settings.id.as_str(), &key.name));
+    if let Some(service) = policy.as_ref().and_then(service_of) {
+        cx.uses(NAME, service);
+    }
 }
 
 pub fn is_exposed(service: &Value) -> bool {
@@ -30,16 +50,12 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     let service = service.filter(|service| copy::is_copy(SERVICE, service) && is_exposed(service));
     let service = service.filter(|service| service.has("spec.selector") && cx.settings.isolation.is_some());
     let wanted = service.map(|service| policies(cx, key, &service)).unwrap_or_default();
-    let first = cx.on_host(NETWORK_POLICY, &HostName::beside(key, ROLE));
-    if wanted.is_empty() && cx.get(Side::Host, &first).is_none() {
+    if wanted.is_empty() && !cx.is_used(NAME, key) {
         return;
     }
     let mut held = cx.view().list(Side::Host, NETWORK_POLICY, cx.settings.id.as_str());
-    held.retain(|policy| policy.label(names::ROLE) == Some(ROLE) && copy::original_key(policy).as_ref() == Some(key));
-    // The first policy is created first and deleted last, since it is the only one that is looked up.
-    held.sort_by_key(|policy| policy.name() == first.key.name);
-    let mut wanted: Vec<_> = wanted.into_iter().map(|(name, spec)| (cx.on_host(NETWORK_POLICY, &name), spec)).collect();
-    wanted.sort_by_key(|(address, _)| *address != first);
+    held.retain(|policy| service_of(policy).as_ref() == Some(key));
+    let wanted: Vec<_> = wanted.into_iter().map(|(name, spec)| (cx.on_host(NETWORK_POLICY, &name), spec)).collect();
     cx.in_order(|cx| {
         for policy in held.iter().filter(|policy| wanted.iter().all(|(address, _)| address.key.name != policy.name())) {
             cx.delete(Side::Host, NETWORK_POLICY, policy, None);
@@ -122,8 +138,16 @@ mod tests {
         assert_eq!(world.writes(&kind(), &key), ["host create NetworkPolicy"; 2]);
         world.create_planned(&kind(), &key);
         assert_eq!(world.writes(&kind(), &key), [""; 0]);
+        let last = HostName::beside(&key, "exposed/open");
+        world.facts = world.plan(&kind(), &Key::new("", last.as_str())).facts;
         world.put(Side::Host, &address, service).set("spec.type", "ClusterIP");
         assert_eq!(world.writes(&kind(), &key), ["host delete NetworkPolicy"; 2]);
+
+        let first = world.context().on_host(NETWORK_POLICY, &HostName::beside(&key, ROLE));
+        for gone in [first, address] {
+            world.objects.remove(&(Side::Host, gone));
+            assert_eq!(world.writes(&kind(), &key), ["host delete NetworkPolicy"]);
+        }
     }
 
     #[test]

@@ -11,7 +11,7 @@ use sublet_core::json::{Json, difference};
 use sublet_core::kinds::{self, ROUTES, TLS_ROUTE, snapshot};
 use sublet_core::names;
 use sublet_core::resource::{
-    CONFIG_MAP, DEFINITION, INGRESS, POD, PV, PVC, Resource, SECRET, SERVICE, SERVICE_ACCOUNT,
+    CONFIG_MAP, DEFINITION, INGRESS, Key, POD, PV, PVC, Resource, SECRET, SERVICE, SERVICE_ACCOUNT,
 };
 use sublet_core::sync::Side;
 use sublet_runtime::api::Api;
@@ -235,6 +235,20 @@ async fn every_synced_kind_has_a_story_that_gives_the_syncer_work() {
         world.settle(BRIEFLY).await;
         assert!(!world.writes().is_empty(), "{kind}: nothing is written for {change}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_policies_of_a_service_go_although_it_and_one_of_them_went_while_the_syncer_was_away() {
+    let (mut world, key) = (World::new().await, Key::new("shop", "public"));
+    let [gone, left] = stories::openings();
+    assert!(world.host.get(&gone).is_some() && world.host.get(&left).is_some());
+    world.syncer = None;
+    world.tenant.remove(&SERVICE.keyed(&key));
+    world.host.remove(&stories::copy_of(SERVICE, &key));
+    world.host.remove(&gone);
+    world.start_syncer();
+    world.settle(FULLY).await;
+    assert_eq!(world.host.get(&left), None);
 }
 
 #[tokio::test(start_paused = true)]

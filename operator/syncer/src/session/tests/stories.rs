@@ -281,8 +281,12 @@ fn route(number: usize) -> Value {
     }})
 }
 
+/// The NetworkPolicies beside the copy of the Service `shop/public`.
+pub fn openings() -> [Address; 2] {
+    ["exposed", "exposed/web"].map(|role| on_host(NETWORK_POLICY, HostName::beside(&shop("public"), role).as_str()))
+}
+
 fn network() -> Vec<Story> {
-    let opening = on_host(NETWORK_POLICY, HostName::beside(&shop("public"), "exposed/web").as_str());
     let (_, exposed) = copied(SERVICE, "public", |number| service("LoadBalancer", "10.97.0.2", number));
     let grant = life(
         Tenant,
@@ -291,7 +295,7 @@ fn network() -> Vec<Story> {
     );
     vec![
         copied(SERVICE, "web", |number| service("ClusterIP", "10.97.0.1", number)),
-        and(("Exposure", exposed), vec![Delete(Host, opening)]),
+        and(("Exposure", exposed), openings().map(|policy| Delete(Host, policy)).into()),
         copied(ENDPOINT_SLICE, "legacy", |number| {
             json!({
                 "metadata": {"labels": {names::SERVICE_NAME: "legacy"}},

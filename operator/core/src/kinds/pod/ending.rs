@@ -23,7 +23,7 @@ pub fn carry_down(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
 
 /// The host's garbage collection of finished pods must not delete them in the tenant.
 pub fn carry_up(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
-    if copy.is_terminating() && !pod.is_terminating() && !is_finished(pod) {
+    if copy.is_terminating() && !pod.is_terminating() && (!is_finished(pod) || awaits_deletion(pod)) {
         cx.delete(Side::Tenant, POD, pod, copy.int(GRACE).map(|grace| grace.max(1)));
     }
 }
@@ -56,9 +56,13 @@ pub fn finish(cx: &mut Context<'_>, pod: &Value, last: Option<&Value>) {
     }
     let collected = ran_out
         && !pod.is_terminating()
+        && !pod.is_condition_true(status::COPY_DELETED)
         && last.is_some_and(|last| {
             !last.is_condition_true(status::DISRUPTION) && last.text("status.phase") == "Succeeded"
         });
+    if !collected {
+        status::note_deletion(cx, pod, &mut status);
+    }
     cx.in_order(|cx| {
         cx.set_status(POD, pod, &status);
         if !collected {
@@ -68,8 +72,10 @@ pub fn finish(cx: &mut Context<'_>, pod: &Value, last: Option<&Value>) {
 }
 
 fn awaits_deletion(pod: &Value) -> bool {
-    pod.condition(status::DISRUPTION)
-        .is_some_and(|disruption| disruption["status"] == "True" && DELETIONS.contains(&disruption.text("reason")))
+    pod.is_condition_true(status::COPY_DELETED)
+        || pod
+            .condition(status::DISRUPTION)
+            .is_some_and(|disruption| disruption["status"] == "True" && DELETIONS.contains(&disruption.text("reason")))
 }
 
 /// Reports what was last seen running as a kubelet reports a container that it cannot find.

@@ -9,9 +9,11 @@ use crate::json::{Json, timestamp};
 use crate::resource::POD;
 use crate::sync::scrub::Scrubber;
 use crate::sync::{Context, Side, Verb, copy};
-use crate::workload::stopping_since;
+use crate::workload::{is_finished, stopping_since};
 
 pub const DISRUPTION: &str = "DisruptionTarget";
+/// The condition of a pod that the syncer has to delete. It is not `DisruptionTarget`, which a Job's failure policy reads.
+pub const COPY_DELETED: &str = "sublet.dev/CopyDeleted";
 const HOSTS_CONDITIONS: [&str; 8] = [
     "PodScheduled",
     "PodReadyToStartContainers",
@@ -41,13 +43,24 @@ const DELETION_SEEN_WITHIN: Duration = Duration::from_secs(30);
 
 /// `updated` says that the copy has every edit of the pod's spec.
 pub fn carry_up(cx: &mut Context<'_>, pod: &Value, copy: &Value, updated: bool) {
-    let status = translate(cx, pod, copy, updated);
+    let mut status = translate(cx, pod, copy, updated);
+    if copy.is_terminating() {
+        note_deletion(cx, pod, &mut status);
+    }
     let due = stopping_since(pod).and_then(|began| began.checked_add(DELETION_SEEN_WITHIN).ok());
     match due.filter(|due| cx.now < *due) {
         Some(due) if without_generations(status.clone()) == without_generations(pod["status"].clone()) => {
             cx.wake_at(due);
         }
         _ => cx.set_status(POD, pod, &status),
+    }
+}
+
+/// The tenant may refuse the deletion until the pod has finished and its copy is gone. Only this condition then tells
+/// it from a pod that ended by itself, which must stay.
+pub fn note_deletion(cx: &Context<'_>, pod: &Value, status: &mut Value) {
+    if !pod.is_terminating() && !is_finished(pod) && !pod.is_condition_true(COPY_DELETED) {
+        set_condition(cx, status, COPY_DELETED, true, "DeletedOnHost", "the pod's copy was deleted on the host");
     }
 }
 

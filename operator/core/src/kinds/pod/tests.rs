@@ -151,6 +151,41 @@ fn a_pod_whose_copy_is_gone_shows_no_running_container_and_is_deleted_until_the_
 }
 
 #[test]
+fn a_pod_whose_copy_was_deleted_gracefully_is_deleted_until_the_tenant_allows_it() {
+    // The tenant takes the status, and refuses the deletion.
+    let refuse = |scene: &mut Scene| {
+        let actions = scene.world.plan(&kind(), &scene.pod.key).chains.concat();
+        assert!(actions.iter().any(|action| matches!(action.verb, Verb::Delete { .. })), "{actions:?}");
+        for action in actions {
+            if let (Side::Tenant, Verb::Merge(patch)) = (action.side, &action.verb) {
+                scene.edit(Side::Tenant, patch);
+            }
+        }
+    };
+    for (seen, last) in [
+        (&["Running", "Succeeded", "Succeeded"][..], "Succeeded"),
+        (&["Running"][..], "Succeeded"),
+        (&["Failed"][..], "Failed"),
+        (&[][..], "Failed"),
+    ] {
+        let mut scene = Scene::running();
+        scene.world.put(Side::Host, &NODE.at("", "node1"), json!({}));
+        let stopping = json!({"deletionTimestamp": "2027-01-01T00:01:00Z", "deletionGracePeriodSeconds": 30});
+        scene.edit(Side::Host, &json!({"metadata": stopping}));
+        for phase in seen {
+            scene.edit(Side::Host, &json!({"status": {"phase": phase}}));
+            refuse(&mut scene);
+        }
+        scene.edit(Side::Host, &json!({"status": {"phase": last}}));
+        scene.world.departed = scene.remove(Side::Host);
+        refuse(&mut scene);
+        scene.world.departed = None;
+        assert_eq!(scene.writes(), ["tenant delete(0) Pod"], "after {seen:?}");
+        assert!(!scene.world.objects[&scene.place(Side::Tenant)].is_condition_true(status::DISRUPTION));
+    }
+}
+
+#[test]
 fn a_pod_that_its_kubelet_evicted_outlives_its_copy() {
     let mut scene = Scene::running();
     let evicted = json!({"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"});
@@ -210,6 +245,9 @@ fn a_deletion_is_observed_when_the_kubelet_has_observed_it_whichever_side_began_
         for side in sides {
             scene.edit(side, &json!({"metadata": {"generation": 3}, "status": {"observedGeneration": 3}}));
         }
+        // The syncer has noted a deletion that begins on the host, which is a write of its own.
+        scene
+            .edit(Side::Tenant, &json!({"status": {"conditions": [{"type": status::COPY_DELETED, "status": "True"}]}}));
         let writes_status = |scene: &Scene| scene.writes().contains(&"tenant merge Pod/status".to_owned());
         for side in sides {
             scene.edit(side, &deleted);

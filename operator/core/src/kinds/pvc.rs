@@ -8,7 +8,7 @@ use crate::json::{Json, merge};
 use crate::patch::with_resource_version;
 use crate::resource::{Key, NAMESPACE, POD, PV, PVC, STORAGE_CLASS};
 use crate::sync::fields::{self, Fields, Newer};
-use crate::sync::{Context, Kind, Side, Topic, Verb, copy, mirror};
+use crate::sync::{Context, Kind, Side, Topic, Verb, annotations, copy, mirror};
 use crate::{names, quantity};
 
 const BOUND: &str = "pv.kubernetes.io/bind-completed";
@@ -154,6 +154,8 @@ fn follow(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
     if !is_bound(pvc) {
         warn_before_binding(cx, pvc, copy);
     }
+    let class = cx.get(Side::Host, &STORAGE_CLASS.at("", copy.text("spec.storageClassName"))).unwrap_or_default();
+    annotations::warn_of_dropped_from_storage(cx, PVC, pvc, &class);
     let wanted = updated(cx, pvc, copy);
     cx.ensure(Side::Host, PVC.of(copy), Some(copy), wanted);
 

@@ -7,7 +7,7 @@ use crate::json::{Json, merge};
 use crate::names;
 use crate::resource::{Key, PVC, Resource, STORAGE_CLASS};
 use crate::sync::copy::{self, Translation};
-use crate::sync::{Context, Kind, Side, mirror};
+use crate::sync::{Context, Kind, Side, annotations, mirror};
 
 pub const SNAPSHOT: Resource = Resource::new("snapshot.storage.k8s.io/v1", "VolumeSnapshot", "volumesnapshots");
 pub const CLASS: Resource = Resource::new("snapshot.storage.k8s.io/v1", "VolumeSnapshotClass", "volumesnapshotclasses");
@@ -88,6 +88,7 @@ fn translate(cx: &mut Context<'_>, snapshot: &Value, mut copy: Value) -> Transla
         let class = held.map_or_else(|| default_class(cx, snapshot), |held| held["spec"][CLASS_NAME].clone());
         copy.map_mut("spec").insert(CLASS_NAME.to_owned(), class);
     }
+    annotations::warn_of_dropped_from_storage(cx, SNAPSHOT, snapshot, &Value::Null);
     copy.visit(SOURCE, &mut |name| copy::rename(snapshot.namespace(), name));
     Ok(Some(copy))
 }
@@ -135,6 +136,15 @@ mod tests {
         assert_eq!(pair(&world.context(), &key()).1.unwrap()["spec"][CLASS_NAME], "nightly");
         world.objects.remove(&(Side::Tenant, CLASS.at("", "nightly")));
         assert_eq!(world.writes(&kind, &key()), [""; 0]);
+    }
+
+    #[test]
+    fn an_annotation_for_the_hosts_driver_is_reported_and_a_tools_is_not() {
+        let [kind, _] = kinds();
+        for (annotation, events) in [("csi.hpe.com/description", 1), ("helm.sh/hook", 0)] {
+            let world = world_with(json!({"metadata": {"annotations": {annotation: "x"}}}));
+            assert_eq!(world.plan(&kind, &key()).events.len(), events, "{annotation}");
+        }
     }
 
     #[test]

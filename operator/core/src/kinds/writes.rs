@@ -5,7 +5,7 @@
 
 use k8s_openapi::api::admissionregistration::v1::{
     MatchResources, NamedRuleWithOperations, ValidatingAdmissionPolicyBindingSpec, ValidatingAdmissionPolicySpec,
-    Validation,
+    Validation, Variable,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use serde_json::{Value, json};
@@ -21,7 +21,7 @@ use crate::resource::{
     ADMISSION_POLICY, ADMISSION_POLICY_BINDING, INGRESS_CLASS, Key, PVC, RUNTIME_CLASS, SERVICE_CIDR, STORAGE_CLASS,
 };
 use crate::sync::fields::validation;
-use crate::sync::{Context, Kind, Side, mirror};
+use crate::sync::{Context, Kind, Side, annotations, mirror};
 
 /// The top-level fields, other than metadata, of what Sublet maintains.
 const CONTENT: &str = "spec status data binaryData rules subjects subsets endpoints ports";
@@ -36,6 +36,7 @@ struct Policy {
     rules: Vec<NamedRuleWithOperations>,
     /// A label that the object has before or after the write.
     label: Option<&'static str>,
+    variables: Option<Vec<Variable>>,
     validations: Vec<Validation>,
 }
 
@@ -50,6 +51,7 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
         action: "Warn",
         rules: vec![rule(&["*"], "*", &["*", "*/status"], &["UPDATE", "DELETE"])],
         label: Some(label),
+        variables: None,
         validations,
     };
     let policies = [
@@ -57,6 +59,7 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
         maintained("fixtures", mirror::FIXTURE, of_fixtures()),
         mirrored_classes(),
         without_effect(cx),
+        storage_annotations(cx),
     ];
     for policy in policies {
         install(cx, policy);
@@ -143,6 +146,7 @@ fn mirrored_classes() -> Policy {
         action: "Deny",
         rules: classes.map(|class| rule(&[class.group()], "*", &[class.plural], &["UPDATE"])).into(),
         label: Some(MIRROR),
+        variables: None,
         validations: vec![
             validation(on_update(INGRESS_CLASS.plural, &installs_nothing), host_classes::ingress_class_is_hosts()),
             validation(
@@ -182,6 +186,7 @@ fn without_effect(cx: &Context<'_>) -> Policy {
             rule(&groups, "*", &["persistentvolumeclaims/status", "volumesnapshots/status"], &["UPDATE"]),
         ],
         label: None,
+        variables: None,
         validations: vec![
             validation(
                 format!("!(request.resource.resource in {})", json!(hosts_only)),
@@ -206,7 +211,19 @@ fn without_effect(cx: &Context<'_>) -> Policy {
     }
 }
 
-fn install(cx: &mut Context<'_>, Policy { name, action, rules, label, validations }: Policy) {
+fn storage_annotations(cx: &Context<'_>) -> Policy {
+    let (variable, dropped) = annotations::warning(cx.settings, annotations::lists::READ_BY_PROVISIONERS);
+    Policy {
+        name: "storage-annotations",
+        action: "Warn",
+        rules: vec![rule(&["", SNAPSHOT.group()], "*", &[PVC.plural, SNAPSHOT.plural], &["CREATE", "UPDATE"])],
+        label: None,
+        variables: Some(vec![variable]),
+        validations: vec![dropped],
+    }
+}
+
+fn install(cx: &mut Context<'_>, Policy { name, action, rules, label, variables, validations }: Policy) {
     // Kubernetes' own controllers write finalizers and statuses, and delete what a namespace holds.
     let from_a_user = format!(
         "!(request.userInfo.username in {}) && !request.userInfo.username.matches('{}')",
@@ -221,6 +238,7 @@ fn install(cx: &mut Context<'_>, Policy { name, action, rules, label, validation
         failure_policy: Some("Ignore".into()),
         match_conditions: Some(vec![condition("from-a-user", from_a_user)]),
         match_constraints: Some(MatchResources { resource_rules: Some(rules), object_selector, ..default() }),
+        variables,
         validations: Some(validations),
         ..default()
     };

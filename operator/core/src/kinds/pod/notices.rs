@@ -51,7 +51,7 @@ pub fn of_copied(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
 
 /// Has the tenant's API server warn a client of the priority and the annotations, the latter on Services too.
 pub fn keep_policy(cx: &mut Context<'_>) {
-    let (variable, dropped) = annotations::warning(cx.settings);
+    let (variable, dropped) = annotations::warning(cx.settings, annotations::lists::READ_BY_NODES);
     let offered: Value = cx.settings.priority_classes.iter().map(|class| class.value).chain([0]).collect();
     let priority = validation(
         format!("oldObject != null || object.?spec.?priority.orValue(0) in {offered}"),

@@ -182,3 +182,30 @@ fn the_annotation_that_names_a_storage_class_is_obeyed() {
     assert_eq!(held(&world).text("spec.storageClassName"), "slow");
     assert!(settle(&mut world).events.is_empty());
 }
+
+#[test]
+fn an_annotation_that_the_hosts_provisioner_would_read_is_reported_and_a_tools_is_not() {
+    let parameters =
+        json!({"secret": "${pvc.annotations['example.com/key']}", "path": "${.PVC.annotations.nfs.io/path}"});
+    for (annotation, is_reported) in [
+        ("ebs.csi.aws.com/iops", true),
+        ("example.com/key", true),
+        ("nfs.io/path", true),
+        ("example.com/note", false),
+        ("helm.sh/resource-policy", false),
+        ("argocd.argoproj.io/sync-options", false),
+        ("kubectl.kubernetes.io/last-applied-configuration", false),
+        ("volume.kubernetes.io/storage-provisioner", false),
+    ] {
+        let mut world = World::new();
+        world.put(Side::Host, &STORAGE_CLASS.at("", "fast"), json!({"parameters": parameters}));
+        let fields = json!({"spec": {"storageClassName": "fast"}});
+        world.put(Side::Tenant, &PVC.keyed(&key()), fields).set_annotation(annotation, "x");
+        world.create_planned(&kind(), &key());
+        let events = world.plan(&kind(), &key()).events;
+        assert_eq!(events.len(), usize::from(is_reported), "{annotation}");
+        assert!(events.iter().all(|event| event.text("message").contains(annotation)), "{events:?}");
+        world.settings.allowed_annotations.push(annotation.into());
+        assert!(world.plan(&kind(), &key()).events.is_empty(), "{annotation}");
+    }
+}

@@ -161,3 +161,9 @@ pub const READ_BY_NODES: &str = "cdi.k8s.io/* cni.projectcalico.org/* cpu-load-b
     dev.gvisor.* iam.amazonaws.com/* io.cilium.* io.cilium/* io.katacontainers.* io.kubernetes.cri* \
     irq-load-balancing.crio.io k8s.ovn.org/* k8s.v1.cni.cncf.io/networks karpenter.sh/do-not-evict ovn.kubernetes.io/* \
     policy.cilium.io/* service.beta.openshift.io/* service.cilium.io/* v1.multus-cni.io/* vpc.amazonaws.com/*";
+
+/// What provisioners and other storage controllers of a host read from a PVC or a VolumeSnapshot. Their author is told
+/// that they are dropped. A PVC's own plan obeys or reports the two that Kubernetes reads.
+pub const READ_BY_PROVISIONERS: &str = "cinder.csi.openstack.org/* csi.hpe.com/* csi.vsphere.volume-requested-topology \
+    ebs.csi.aws.com/* everest.io/* keyrotation.csiaddons.openshift.io/* px/* reclaimspace.csiaddons.openshift.io/* \
+    resize.topolvm.io/* trident.netapp.io/* volumeType";

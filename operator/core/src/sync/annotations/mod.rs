@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use k8s_openapi::api::admissionregistration::v1::{Validation, Variable};
-use lists::{INERT, READ_BY_NODES, READ_FROM_BACKENDS, SAFE};
+use lists::{INERT, READ_BY_NODES, READ_BY_PROVISIONERS, READ_FROM_BACKENDS, SAFE};
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
@@ -80,8 +80,22 @@ pub(crate) fn read_from_backend(settings: &Settings, service: &Value) -> Vec<Str
 
 /// Tells the author of an object that is not exposed which annotations its copy would have needed.
 pub(crate) fn warn_of_dropped(cx: &mut Context<'_>, resource: Resource, original: &Value) {
-    // In this order, an annotation that no node reads costs one look at a short list.
-    let annotations = original.entries("metadata.annotations").filter(|(key, _)| is_listed(READ_BY_NODES, key));
+    warn_of(cx, resource, original, |key| is_listed(READ_BY_NODES, key));
+}
+
+/// [`warn_of_dropped`] for a PVC or a VolumeSnapshot. A template in the parameters of the host's `class` can read any
+/// annotation, in the form of the CSI provisioner or of the NFS one.
+pub(crate) fn warn_of_dropped_from_storage(cx: &mut Context<'_>, resource: Resource, original: &Value, class: &Value) {
+    let is_in_template = |key: &str| {
+        let forms = [format!("annotations['{key}']"), format!("annotations.{key}}}")];
+        class.entries("parameters").any(|(_, value)| forms.iter().any(|form| value.text("").contains(form.as_str())))
+    };
+    warn_of(cx, resource, original, |key| is_listed(READ_BY_PROVISIONERS, key) || is_in_template(key));
+}
+
+fn warn_of(cx: &mut Context<'_>, resource: Resource, original: &Value, is_read: impl Fn(&str) -> bool) {
+    // In this order, an annotation that the host does not read costs one look at a short list.
+    let annotations = original.entries("metadata.annotations").filter(|(key, _)| is_read(key));
     let lost: Vec<_> =
         annotations.filter(|(key, value)| is_unvouched(cx.settings, key, value)).map(|(key, _)| key).collect();
     if !lost.is_empty() {
@@ -176,11 +190,11 @@ pub fn validation(settings: &Settings, was_served: &str) -> (Variable, Validatio
     )
 }
 
-/// The validation of an admission policy that warns of what [`warn_of_dropped`] would, when it is written.
-pub(crate) fn warning(settings: &Settings) -> (Variable, Validation) {
+/// The validation of an admission policy that warns when an annotation of `list` is written that will be dropped.
+pub(crate) fn warning(settings: &Settings, list: &str) -> (Variable, Validation) {
     let listed = settings.allowed_annotations.iter().chain(&settings.ignored_annotations).map(String::as_str);
     let mut tests = vec![
-        format!("({})", matches_any(READ_BY_NODES.split_whitespace())),
+        format!("({})", matches_any(list.split_whitespace())),
         "(oldObject == null || !oldObject.metadata.?annotations[?key].hasValue())".to_owned(),
     ];
     tests.extend(listed.map(|pattern| match pattern.strip_suffix('*') {

@@ -5,6 +5,7 @@
 pub mod annotations;
 mod context;
 pub mod copy;
+pub mod dropped;
 pub mod fields;
 pub mod labels;
 pub mod mirror;

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 use sublet_core::json::Json;
 use sublet_core::resource::{EVENT, POD};
-use sublet_core::sync::{Action, Side, Verb};
+use sublet_core::sync::{Action, Side, Verb, copy, dropped};
 use sublet_runtime::api::Error;
 use sublet_runtime::metrics::{self, IntCounterVec};
 use sublet_runtime::queue::Next;
@@ -79,8 +79,18 @@ impl Engine<'_> {
         }
         let reverted = self.graph.memory(task, |memory| memory.reverts.note(&plan, &applied, Timestamp::now()));
         plan.events.extend(reverted);
+        plan.events.extend(applied.iter().filter_map(|(action, reply)| self.dropped_fields(action, reply.as_ref()?)));
         self.send_events(task, plan.events).await;
         Ok(if failed { Next::Retry } else { plan.wake_after.map_or(Next::Rest, Next::After) })
+    }
+
+    /// The Event for an original whose copy the host has just created without some of its fields.
+    fn dropped_fields(&self, action: &Action, stored: &Value) -> Option<Value> {
+        let (Side::Host, Verb::Create(sent)) = (action.side, &action.verb) else { return None };
+        let resource = action.address.resource;
+        let key = copy::original_key(sent).filter(|_| sent.has("spec") && copy::is_copy(resource, sent))?;
+        let original = self.cached(Side::Tenant, &resource.keyed(&key))?;
+        dropped::event(resource, &original, sent, stored, Timestamp::now())
     }
 
     async fn send_events(&self, task: &Task, events: Vec<Value>) {

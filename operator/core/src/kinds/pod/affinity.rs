@@ -25,13 +25,29 @@ pub fn label_siblings(pod: &Value, copy: &mut Value) {
     copy.set_label(SIBLINGS, siblings(pod));
 }
 
-pub fn translate(cx: &Context<'_>, pod: &Value, spec: &mut Value) {
-    for kind in ["podAffinity", "podAntiAffinity"] {
+/// Where a pod's spec has affinity terms.
+fn term_paths() -> impl Iterator<Item = String> {
+    ["podAffinity", "podAntiAffinity"].into_iter().flat_map(|kind| {
         let required = format!("affinity.{kind}.requiredDuringSchedulingIgnoredDuringExecution[]");
         let preferred = format!("affinity.{kind}.preferredDuringSchedulingIgnoredDuringExecution[].podAffinityTerm");
-        for path in [required, preferred] {
-            spec.visit(&path, &mut |found| term(cx, pod, found));
-        }
+        [required, preferred]
+    })
+}
+
+/// Whether a term of the copy lists the namespaces that matched a selector when the copy was created.
+pub fn fixes_namespaces(pod: &Value) -> bool {
+    let is_fixed = |term: &Value| {
+        term.has("labelSelector")
+            && !term.items("namespaces").is_empty()
+            && term.has("namespaceSelector")
+            && !Selector::of(term.at("namespaceSelector")).is_empty()
+    };
+    term_paths().any(|path| pod["spec"].each(&path).into_iter().any(is_fixed))
+}
+
+pub fn translate(cx: &Context<'_>, pod: &Value, spec: &mut Value) {
+    for path in term_paths() {
+        spec.visit(&path, &mut |found| term(cx, pod, found));
     }
     spec.visit("topologySpreadConstraints[]", &mut |constraint| {
         if let Some(selector) = take_selector(pod, constraint) {

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::affinity;
 use super::translate::priority_class;
 use crate::json::Json;
 use crate::kinds::dns;
@@ -13,6 +14,8 @@ use crate::workload::is_finished;
 const POLICY: &str = "sublet-warnings";
 const PRIORITY: &str = "on the host, a pod gets the highest of the VirtualClusterClass's priorityClasses that is not \
                         above its own priority, or none";
+const FIXED_NAMESPACES: &str = "an affinity term with both namespaces and a namespaceSelector covers only the \
+                                namespaces that match now. To follow later changes, use only a namespaceSelector";
 
 /// What is settled when the copy is created.
 pub fn of_new(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
@@ -35,6 +38,9 @@ pub fn of_new(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
         if let Some(lost) = pod.texts(path).find(|own| !copy.texts(path).any(|kept| kept == *own)) {
             notices.push(format!("{lost} is left out of {path}, which is full"));
         }
+    }
+    if affinity::fixes_namespaces(pod) {
+        notices.push(FIXED_NAMESPACES.to_owned());
     }
     for notice in notices {
         cx.warn(POD, pod, NOT_HONORED, &notice);

@@ -334,9 +334,18 @@ fn what_a_new_copy_does_not_honor_gets_an_event() {
         scene.world.plan(&kind(), &scene.pod.key).events.iter().map(|event| event.text("message")).collect()
     };
     assert_eq!(told(&json!({"hostname": "web", "priority": 0})), "");
+    let apart = |namespaces: &[&str], selector: &Value| {
+        let term = json!({"labelSelector": {}, "namespaces": namespaces, "namespaceSelector": selector});
+        let affinity = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+        json!({"hostname": "web", "affinity": affinity})
+    };
+    let team = json!({"matchLabels": {"team": "a"}});
+    assert_eq!(told(&apart(&[], &team)), "");
+    assert_eq!(told(&apart(&["shop"], &json!({}))), "");
     let servers = json!({"nameservers": ["192.0.2.1", "192.0.2.2", "192.0.2.3"]});
     for (spec, words) in [
         (json!({}), "the hostname is web-1"),
+        (apart(&["shop"], &team), "the namespaces that match now"),
         (json!({"priority": -10}), "the priority -10"),
         (json!({"dnsConfig": servers}), "192.0.2.3 is left out"),
     ] {

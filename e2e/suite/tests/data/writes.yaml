@@ -84,6 +84,18 @@
   name: resolvers
   object: {spec: {dnsConfig: {nameservers: [203.0.113.1, 203.0.113.2, 203.0.113.3]}}}
   reported: 203.0.113.3
+- kind: Pod
+  name: apart
+  object:
+    spec:
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector: {matchLabels: {app: apart}}
+              namespaces: [default]
+              namespaceSelector: {matchLabels: {team: a}}
+  reported: namespaces that match now
 - {kind: Pod, name: fqdn, object: {spec: {subdomain: peers, setHostnameAsFQDN: true}}, refused: setHostnameAsFQDN}
 
 # ConfigMaps and Secrets, with the pod that uses them

@@ -88,7 +88,8 @@ fn translate(cx: &mut Context<'_>, snapshot: &Value, mut copy: Value) -> Transla
         let class = held.map_or_else(|| default_class(cx, snapshot), |held| held["spec"][CLASS_NAME].clone());
         copy.map_mut("spec").insert(CLASS_NAME.to_owned(), class);
     }
-    annotations::warn_of_dropped_from_storage(cx, SNAPSHOT, snapshot, &Value::Null);
+    let class = cx.get(Side::Host, &CLASS.at("", copy["spec"].text(CLASS_NAME))).unwrap_or_default();
+    annotations::warn_of_dropped_from_storage(cx, SNAPSHOT, snapshot, &class);
     copy.visit(SOURCE, &mut |name| copy::rename(snapshot.namespace(), name));
     Ok(Some(copy))
 }
@@ -141,8 +142,11 @@ mod tests {
     #[test]
     fn an_annotation_for_the_hosts_driver_is_reported_and_a_tools_is_not() {
         let [kind, _] = kinds();
-        for (annotation, events) in [("csi.hpe.com/description", 1), ("helm.sh/hook", 0)] {
-            let world = world_with(json!({"metadata": {"annotations": {annotation: "x"}}}));
+        for (annotation, events) in [("csi.hpe.com/description", 1), ("key", 1), ("helm.sh/hook", 0)] {
+            let mut world =
+                world_with(json!({"metadata": {"annotations": {annotation: "x"}}, "spec": {CLASS_NAME: "fast"}}));
+            let parameters = json!({"secret": "${volumesnapshot.annotations['key']}"});
+            world.put(Side::Host, &CLASS.at("", "fast"), json!({"parameters": parameters}));
             assert_eq!(world.plan(&kind, &key()).events.len(), events, "{annotation}");
         }
     }

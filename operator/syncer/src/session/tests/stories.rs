@@ -9,10 +9,10 @@ use sublet_core::kinds::{ROUTES, TLS_ROUTE, cloud_identity, dns, reservation, sn
 use sublet_core::names::{self, HostName, TenantId, marked};
 use sublet_core::plugin;
 use sublet_core::resource::{
-    ADMISSION_POLICY, API_SERVICE, Address, CLUSTER_ROLE, CONFIG_MAP, DEFINITION, DEPLOYMENT, ENDPOINT_SLICE,
-    ENDPOINTS, EVENT, INGRESS, INGRESS_CLASS, Key, LEASE, MUTATING_WEBHOOKS, NAMESPACE, NETWORK_POLICY, NODE, PDB, POD,
-    PVC, REPLICA_SET, ROLE_BINDING, RUNTIME_CLASS, Resource, SECRET, SERVICE, SERVICE_ACCOUNT, SERVICE_CIDR,
-    STORAGE_CLASS,
+    ADMISSION_POLICY, ADMISSION_POLICY_BINDING, API_SERVICE, Address, CLUSTER_ROLE, CONFIG_MAP, DEFINITION, DEPLOYMENT,
+    ENDPOINT_SLICE, ENDPOINTS, EVENT, INGRESS, INGRESS_CLASS, Key, LEASE, MUTATING_WEBHOOKS, NAMESPACE, NETWORK_POLICY,
+    NODE, PDB, POD, PVC, REPLICA_SET, ROLE_BINDING, RUNTIME_CLASS, Resource, SECRET, SERVICE, SERVICE_ACCOUNT,
+    SERVICE_CIDR, STORAGE_CLASS,
 };
 use sublet_core::settings::Settings;
 use sublet_core::sharing::{IMPORT, import_parcel, mirror_parcel, pack};
@@ -281,8 +281,12 @@ fn route(number: usize) -> Value {
     }})
 }
 
+/// The NetworkPolicies beside the copy of the Service `shop/public`.
+pub fn openings() -> [Address; 2] {
+    ["exposed", "exposed/web"].map(|role| on_host(NETWORK_POLICY, HostName::beside(&shop("public"), role).as_str()))
+}
+
 fn network() -> Vec<Story> {
-    let opening = on_host(NETWORK_POLICY, HostName::beside(&shop("public"), "exposed/web").as_str());
     let (_, exposed) = copied(SERVICE, "public", |number| service("LoadBalancer", "10.97.0.2", number));
     let grant = life(
         Tenant,
@@ -291,7 +295,7 @@ fn network() -> Vec<Story> {
     );
     vec![
         copied(SERVICE, "web", |number| service("ClusterIP", "10.97.0.1", number)),
-        and(("Exposure", exposed), vec![Delete(Host, opening)]),
+        and(("Exposure", exposed), openings().map(|policy| Delete(Host, policy)).into()),
         copied(ENDPOINT_SLICE, "legacy", |number| {
             json!({
                 "metadata": {"labels": {names::SERVICE_NAME: "legacy"}},
@@ -343,6 +347,13 @@ fn fixtures() -> Vec<Story> {
         lost("FirstNamespace", vec![SERVICE_ACCOUNT.at("default", "default")]),
         lost("KubernetesService", vec![SERVICE.at("default", "kubernetes"), ENDPOINTS.at("default", "kubernetes")]),
         lost("Admission", vec![MUTATING_WEBHOOKS.at("", "sublet"), ADMISSION_POLICY.at("", "sublet-pods")]),
+        and(
+            lost(
+                "Writes",
+                vec![ADMISSION_POLICY.at("", "sublet-mirrors"), ADMISSION_POLICY_BINDING.at("", "sublet-classes")],
+            ),
+            life(Tenant, STORAGE_CLASS.at("", "own"), |number| json!({"provisioner": version(number)})),
+        ),
         lost("DNS", vec![SERVICE.keyed(&dns::key()), DEPLOYMENT.keyed(&coredns), CONFIG_MAP.keyed(&coredns)]),
         lost("Lease", vec![LEASE.at("kube-node-lease", "node1")]),
         and(lost("PluginRights", vec![CLUSTER_ROLE.at("", &plugin::user("notes"))]), vec![of_no_plugin]),

@@ -1117,8 +1117,8 @@ spec:
             self.?spec.?controlPlane.?storage.?external.orValue(false) ==
             oldSelf.?spec.?controlPlane.?storage.?external.orValue(false)
         - fieldPath: .spec.backups
-          message: an external etcd is backed up and restored as a whole, by its admin
-          rule: "!self.?spec.?controlPlane.?storage.?external.orValue(false) || !(self.?spec.?backups.?schedule.hasValue() || self.?spec.?backups.?restore.hasValue())"
+          message: only its admin can recover an external etcd from a member
+          rule: "!self.?spec.?controlPlane.?storage.?external.orValue(false) || !self.?spec.?backups.?restore.?fromMember.hasValue()"
     served: true
     storage: true
     subresources:

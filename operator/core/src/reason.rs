@@ -287,6 +287,8 @@ reasons! {
             => "Wait. A backup starts when the tenant is neither paused nor Stalled, its control plane is Ready, \
                 and no other backup, restore or \
                 rotation of the encryption key is under way.",
+        Overdue: "A scheduled backup is over an hour late, since it cannot start. On `BackedUp`."
+            => "Remove the cause that the message gives. The backup then starts by itself.",
         Running: "A backup's Job is running. On a backup's `Ready`."
             => "Wait. If the message names a cause, such as a missing Secret, remove it.",
         Failed: "A backup or a restore failed, and is not tried again. On a \

@@ -21,7 +21,7 @@ use crate::tasks::TaskKind;
 pub const KEY: &str = "encryption.key";
 const NEXT: &str = "encryption.next";
 /// The keys that were replaced, one a line, newest first. Snapshots of etcd from before a rotation need them.
-const RETIRED: &str = "encryption.retired";
+pub const RETIRED: &str = "encryption.retired";
 const RECORD: &str = "encryption.rotation";
 /// The control plane's Secret has these too, so that a rotation goes on if the CA Secret is lost.
 pub const ENTRIES: [&str; 4] = [KEY, NEXT, RETIRED, RECORD];
@@ -35,6 +35,18 @@ pub fn rotation(keys: &Keys) -> Option<Rotation> {
 
 pub fn record(keys: &mut Keys, generation: u32, stage: Stage) {
     keys.set(RECORD, json!(Rotation { generation, stage, ..Rotation::default() }).to_string());
+}
+
+/// Puts another key in place of the present one, which is kept once there has been a rotation. Data that comes back with
+/// that key is then rotated again, and so read with every key that a rotation under way may have left it with.
+pub fn replace_key(keys: &mut Keys, new: String) {
+    let old = keys.get(KEY).to_owned();
+    if old != new && rotation(keys).is_some() {
+        let earlier = keys.get(RETIRED).lines().filter(|key| *key != old);
+        let retired = std::iter::once(old.as_str()).chain(earlier).collect::<Vec<_>>().join("\n");
+        keys.set(RETIRED, retired);
+    }
+    keys.set(KEY, new);
 }
 
 pub fn is_under_way(keys: &Keys) -> bool {
@@ -102,12 +114,8 @@ pub fn advance(keys: &mut Keys, asked: Option<u32>, observed: &Observed<'_>) {
         Stage::Trusting => {
             keys.ensure_random(NEXT);
             if rollout(keys, observed).is_some() {
-                let (old, new) = (keys.get(KEY).to_owned(), keys.0.remove(NEXT).unwrap_or_default());
-                let earlier = keys.get(RETIRED).lines().filter(|key| *key != old);
-                let retired: Vec<_> = std::iter::once(old.as_str()).chain(earlier).collect();
-                let retired = retired.join("\n");
-                keys.set(RETIRED, retired);
-                keys.set(KEY, new);
+                let new = keys.0.remove(NEXT).unwrap_or_default();
+                replace_key(keys, new);
                 record(keys, generation, Stage::Retiring);
             }
         }

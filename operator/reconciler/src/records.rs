@@ -97,9 +97,14 @@ pub struct RestoreRequest {
 
 impl RestoreRecord {
     pub fn on(namespace: Option<&Namespace>, pvcs: &[PersistentVolumeClaim]) -> Self {
-        let copy = || pvcs.iter().find_map(|pvc| pvc.annotation(RESTORE));
-        let text = namespace.and_then(|namespace| namespace.annotation(RESTORE)).or_else(copy);
-        text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+        let own = namespace.and_then(|namespace| namespace.annotation(RESTORE));
+        own.map_or_else(|| pvcs.iter().find_map(Self::of_pvc), |text| serde_json::from_str(text).ok())
+            .unwrap_or_default()
+    }
+
+    /// Others can write a PVC, so it may say what is over, but never that a restore is under way.
+    fn of_pvc(pvc: &PersistentVolumeClaim) -> Option<Self> {
+        Some(Self { attempt: None, ..serde_json::from_str(pvc.annotation(RESTORE)?).ok()? })
     }
 
     /// The request that names the file, which an undo does not do itself.
@@ -119,7 +124,7 @@ impl RestoreRecord {
         let patch = |text: &str| json!({"metadata": {"annotations": {RESTORE: text}}});
         match (namespace.annotation(RESTORE), pvc.annotation(RESTORE)) {
             (Some(text), copy) => (copy != Some(text)).then(|| Write::patch_version(pvc, patch(text))),
-            (None, copy) => copy.map(|text| Write::patch_version(namespace, patch(text))),
+            (None, _) => Self::of_pvc(pvc).map(|record| record.write(namespace)),
         }
     }
 }

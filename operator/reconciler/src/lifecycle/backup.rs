@@ -1,5 +1,7 @@
 //! Takes a tenant's backups one at a time, creates the scheduled ones, and deletes the old ones.
 
+use std::time::Duration;
+
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::json;
@@ -28,6 +30,7 @@ use crate::write::{Failure, Write};
 const VERB: &str = "backup";
 /// Label on a backup that the schedule made, and that counts towards `keep`.
 const SCHEDULED: &str = "sublet.dev/scheduled";
+const LATE: Duration = Duration::from_hours(1);
 const DEFAULT_KEEP: u32 = 7;
 /// The expired files' names must fit in a termination message.
 const EXPIRED_AT_ONCE: usize = 10;
@@ -40,7 +43,8 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     backups.sort_by_key(Kind::created);
     if let Some(schedule) = &config.backup_schedule {
         let failure = follow(&mut decision, config, observed, schedule, &backups);
-        decision.conditions.push(summary(&backups, failure.as_ref().map(Failure::problem)));
+        let problem = failure.as_ref().map(Failure::problem).or_else(|| overdue(config, observed, schedule, &backups));
+        decision.conditions.push(summary(&backups, problem));
     }
     let mut open: Vec<_> = backups.iter().filter(|backup| !is_finished(backup)).collect();
     open.sort_by_key(|backup| !observed.has::<Job>(&job_key(config, backup)));
@@ -120,6 +124,14 @@ fn follow(
     };
     let backup = Backup { metadata: ObjectMeta { labels, namespace, name, ..default() }, spec, status: None };
     decision.try_write(observed, [Write::create(&backup)])
+}
+
+/// What keeps a backup that was due long ago from starting.
+fn overdue(config: &Config<'_>, observed: &Observed<'_>, schedule: &Schedule, backups: &[Backup]) -> Option<Problem> {
+    let why = obstacle(observed).filter(|_| !State::current(config.cluster).is_resting())?;
+    let last = backups.iter().rfind(|backup| backup.is_condition_true(READY))?.created()?;
+    let due = schedule.last_before(observed.now - LATE).filter(|due| *due > last)?;
+    Some(Reason::Overdue.because(format!("the backup that was due at {due} cannot start: {why}")))
 }
 
 /// How the last scheduled backup went.

@@ -45,7 +45,7 @@ pub fn origin(config: &Config<'_>, observed: &Observed<'_>) -> Origin {
     Origin {
         cluster: config.names.key.to_string(),
         store: observed.report.store.clone(),
-        version: config.versions.kubernetes.clone(),
+        version: config.in_use.0.clone(),
         etcd_minor: config.versions.etcd_minor().filter(|_| config.external_etcd().is_none()),
     }
 }

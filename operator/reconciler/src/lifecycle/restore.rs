@@ -3,12 +3,16 @@
 mod attempt;
 mod volumes;
 
+use std::time::Duration;
+
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
 use sublet_backup::{Origin, Payload, PrefixStep, Step, Task};
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
+use sublet_core::sleep::State;
 use sublet_crds::{Conditions, VirtualCluster};
 
 use self::attempt::{ASK_AGAIN, Attempt};
@@ -18,12 +22,15 @@ use super::encryption::is_rotating;
 use crate::condition::{Condition, has_reason};
 use crate::decision::Decision;
 use crate::history::ReadError;
+use crate::kinds::Kind;
 use crate::observe::Observed;
 use crate::records::{RestoreAttempt, RestoreRecord, RestoreRequest, RestoreStage, Saved};
 use crate::resolve::Config;
 use crate::versions::minor;
 
 const RESTORED: &str = "Restored";
+/// A restore that waited longer would take its author by surprise.
+const LONGEST_WAIT: Duration = Duration::from_hours(1);
 
 /// According to the status. A restore that was refused or has failed is over.
 pub fn is_under_way(cluster: &VirtualCluster) -> bool {
@@ -163,7 +170,9 @@ impl Restore<'_> {
     /// It changes no key, so it does not wait for a rotation, which could not finish without a quorum.
     fn verify_member(&mut self, request: &RestoreRequest, member: usize) -> Problem {
         let plane = &self.observed.control_plane;
-        if plane.serving() * 2 > plane.replicas.len() {
+        if State::current(self.config.cluster).is_resting() {
+            return refused("the tenant is asleep, so etcd may have its quorum: wake it first");
+        } else if plane.serving() * 2 > plane.replicas.len() {
             return refused("etcd has its quorum, and the operator replaces a member that has failed");
         } else if !volumes::members_with_data(self.observed).contains(&member) {
             return refused(format!("etcd has no member {member} with a bound PVC"));
@@ -193,11 +202,15 @@ impl Restore<'_> {
         };
         let (origin, versions) = (&outcome.origin, &config.versions);
         let is_external = config.external_etcd().is_some();
+        let version = if config.rolled_back().is_some() { &config.in_use.0 } else { &versions.kubernetes };
+        let has_waited = observed
+            .get::<Job>(&key)
+            .as_ref()
+            .and_then(Kind::created)
+            .is_some_and(|since| since + LONGEST_WAIT < observed.now);
         if let Some(why) = payload_misfit(outcome.payload, is_external) {
             return Ok(refused(why));
-        } else if let Some(why) =
-            misfit(origin, &versions.kubernetes).or_else(|| etcd_misfit(origin, versions.etcd_minor()))
-        {
+        } else if let Some(why) = misfit(origin, version).or_else(|| etcd_misfit(origin, versions.etcd_minor())) {
             return Ok(refused(why));
         } else if volumes::is_out_of_reach(observed, &source.destination, 0)? {
             return Ok(refused(
@@ -205,6 +218,8 @@ impl Restore<'_> {
             ));
         } else if backup::is_running(config, observed) {
             return Ok(Reason::Verifying.because("a backup that is under way goes first"));
+        } else if is_rotating(observed) && has_waited {
+            return Ok(refused("the rotation of the key that encrypts Secrets has not finished within an hour"));
         } else if is_rotating(observed) {
             return Ok(Reason::Verifying.because("the rotation of the key that encrypts Secrets goes first"));
         }

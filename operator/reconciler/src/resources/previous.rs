@@ -20,11 +20,11 @@ use crate::rollback::{ENTRY, Previous, failure, is_proven};
 pub fn record(config: &Config<'_>, observed: &Observed<'_>, set: &StatefulSet, files: &ConfigMap) -> Option<Desired> {
     let present = observed.get::<ConfigMap>(&files.key()).and_then(|present| present.data);
     let change = patch::towards(observed.json(&set.address())?, Desired::of(set).object).unwrap_or_default();
+    let is_pending = change.annotation(TEMPLATE).is_some();
     // New keys alone are no change: there is no going back to the old ones.
-    let is_change =
-        change.annotation(TEMPLATE).is_some() && (change.has("spec.template.spec") || present != files.data);
+    let is_change = is_pending && (change.has("spec.template.spec") || present != files.data);
     let previous = match config.previous.clone() {
-        Some(previous) if previous.failure.is_some() || is_change || !is_proven(observed) => previous,
+        Some(previous) if previous.failure.is_some() || is_pending || !is_proven(observed) => previous,
         // A control plane that has never served, or does not start either, is not worth going back to.
         None if is_change && !observed.report.store.is_empty() && failure(observed, default()).is_none() => {
             let pod = observed.control_plane.template()?.clone();

@@ -15,6 +15,13 @@ use crate::pods::{CONTROLLER_MANAGER, container, has_flag};
 use crate::records::RestoreRequest;
 use crate::resolve::Config;
 
+/// Annotation on the StatefulSet while a restore is asked for, since the syncer's report goes with the workload namespace.
+pub const HAS_SERVED: &str = "sublet.dev/has-served";
+
+pub fn has_served(observed: &Observed<'_>) -> bool {
+    observed.report != default() || observed.control_plane.annotation(HAS_SERVED).is_some()
+}
+
 pub struct Replicas {
     /// The control plane's size while it runs. It follows the spec one member at a time.
     pub members: usize,
@@ -52,7 +59,7 @@ impl Replicas {
         let awaits_restore = RestoreRequest::of(config.spec)
             .is_some_and(|request| !request.file.is_empty() && request.file != restore.done)
             && plane.replicas.is_empty()
-            && observed.report == default();
+            && !has_served(observed);
         let runs = !awaits_restore && restore.attempt.is_none();
 
         Self {

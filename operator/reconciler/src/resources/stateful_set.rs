@@ -14,7 +14,7 @@ use sublet_core::quantity::exceeds;
 
 use super::desired::{Desired, Group, MetadataExt, amount, node_affinity, secret, secret_volume};
 use super::first_release::{self, FIRST_REQUESTS, SPARED};
-use super::replicas::{Replicas, spread};
+use super::replicas::{HAS_SERVED, Replicas, has_served, spread};
 use super::secrets::Issued;
 use super::{configuration, containers, previous};
 use crate::control_plane::{AWAITED, MEMBERS, members_data};
@@ -107,6 +107,7 @@ fn stateful_set(
         (AWAITED, awaited(config, replicas)),
         (FIRST_REQUESTS, first_release::keeps_requests(config, observed).then(|| "true".into())),
         (SPARED, spared),
+        (HAS_SERVED, (config.spec.backups.restore.is_some() && has_served(observed)).then(|| "true".into())),
     ];
     let annotations = annotations.into_iter().filter_map(|(key, value)| Some((key, value?)));
     let metadata = config.metadata(CONTROL_PLANE, config.names.key.clone()).with_annotations(annotations);

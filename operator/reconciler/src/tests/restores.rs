@@ -4,10 +4,15 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{JOB, NAMESPACE, NODE, POD, PV, PVC};
+use sublet_core::resource::{BACKUP, CONFIG_MAP, JOB, NAMESPACE, NODE, POD, PV, PVC};
+use sublet_core::sleep::{SLEEP_REQUESTED, WAKE_REQUESTED};
 
 use super::backups::{destination, outcome, with_destination};
 use super::host::{Host, install};
+use crate::encryption;
+use crate::pki::Keys;
+use crate::records::RESTORE;
+use crate::rotation::Stage;
 
 const UNTIL_SWAP: [&str; 3] = ["Verify", "SaveMember", "Fetch"];
 
@@ -345,6 +350,7 @@ async fn a_restore_waits_for_a_rotation_of_the_key_until_no_api_server_has_serve
     host.step_until(|host| host.keys(&host.names.pki()).0.contains_key("encryption.retired")).await;
     ask(&host, file());
     pass(&mut host, &["Verify"]).await;
+    host.api.put(&JOB.of(&host.api.list(JOB)[0]), json!({"metadata": {"creationTimestamp": host.now}}));
     for minutes in [0, 0, 0, 6] {
         host.now += Duration::from_mins(minutes);
         host.step().await;
@@ -361,4 +367,61 @@ async fn a_restore_waits_for_a_rotation_of_the_key_until_no_api_server_has_serve
     host.now += Duration::from_mins(1);
     host.reconcile().await;
     assert_eq!((host.reason("Restored").as_str(), host.replicas()), ("Stopping", [0, 0]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rotation_that_is_stuck_has_a_restore_refused_and_a_scheduled_backup_reported() {
+    let mut host = with_destination().await;
+    let completed = json!({"conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": host.now}]});
+    host.api.put(&BACKUP.at("team", "last"), json!({"spec": {"clusterName": "dev"}, "status": completed}));
+    host.edit(json!({"controlPlane": {"keyGenerations": {"encryption": 1}}}));
+    host.step_until(|host| host.keys(&host.names.pki()).0.contains_key("encryption.retired")).await;
+    host.edit(json!({"backups": {"schedule": "@daily", "restore": file()}}));
+    pass(&mut host, &["Verify"]).await;
+    host.run_until("Restored", "BackupRefused").await;
+    host.assert_condition("Restored", "BackupRefused", "within an hour");
+    host.assert_condition("BackedUp", "Overdue", "is being rotated");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_record_on_a_pvc_starts_no_restore() {
+    let mut host = with_destination().await;
+    ask(&host, file());
+    pass(&mut host, &UNTIL_SWAP).await;
+    until_job(&mut host, "Swap").await;
+    let forged = host.get(&PVC.keyed(&host.names.pvc(0))).annotation(RESTORE).unwrap().to_owned();
+
+    let mut host = with_destination().await;
+    host.api.put(&PVC.keyed(&host.names.pvc(0)), json!({"metadata": {"annotations": {RESTORE: forged}}}));
+    host.step().await;
+    assert_eq!((host.replicas(), host.api.list(JOB).len()), ([1, 1], 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sleeping_tenant_is_not_recovered_from_a_member_and_wakes_although_its_restore_was_refused() {
+    for request in [json!({"fromMember": 0}), file()] {
+        let mut host = with_destination().await;
+        host.annotate(SLEEP_REQUESTED, &host.now.to_string());
+        host.step_until(|host| host.replicas() == [0, 0]).await;
+        ask(&host, request.clone());
+        if request == file() {
+            until_job(&mut host, "Verify").await;
+            host.end_job(3, "the file is corrupt");
+        }
+        host.run_until("Restored", "BackupRefused").await;
+        host.api.remove(&CONFIG_MAP.keyed(&host.names.report()));
+        host.annotate(WAKE_REQUESTED, &host.now.to_string());
+        host.step_until(|host| host.replicas() == [1, 1]).await;
+    }
+}
+
+#[test]
+fn the_key_that_a_restore_replaces_is_rotated_again_if_an_undo_brings_it_back() {
+    let mut keys = Keys::default();
+    keys.set(encryption::KEY, "second");
+    encryption::record(&mut keys, 1, Stage::Rotated);
+    for (key, rotates) in [("of the backup", None), ("second", Some(1))] {
+        encryption::replace_key(&mut keys, key.into());
+        assert_eq!(encryption::requested(&keys, Some(1)), rotates);
+    }
 }

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{CONFIG_MAP, POD};
+use sublet_core::resource::{BACKUP, CONFIG_MAP, JOB, Key, POD};
 
 use super::host::Host;
 use super::upgrade::end_snapshot;
@@ -88,6 +88,12 @@ async fn a_version_that_cannot_be_pulled_is_rolled_back_and_tried_again_only_on_
     assert_eq!([host.reason("Ready"), host.reason("ControlPlaneReady")], ["RolledBack", "Ready"]);
     assert!(host.pod(0).to_string().contains("v1.34.3\"") && !host.pod(0).has("spec.ephemeralContainers"));
 
+    host.edit(json!({"backups": {"destination": super::backups::destination()}}));
+    host.api.put(&BACKUP.at("team", "now"), json!({"spec": {"clusterName": "dev"}}));
+    host.step().await;
+    let job = json!(host.api.list(JOB)).to_string();
+    assert!(job.contains("1.34.3") && !job.contains("1.34.33"), "the backup names the wrong version: {job}");
+
     host.annotate("sublet.dev/retry", "1");
     host.run_until("Upgraded", "Snapshotting").await;
     end_snapshot(&host, 0);
@@ -133,4 +139,18 @@ async fn a_version_that_has_served_is_never_rolled_back() {
     host.api.put(&POD.keyed(&host.names.pod(0)), json!({"status": statuses}));
     pass(&mut host, Duration::from_hours(1)).await;
     assert!(host.pod(0).to_string().contains("v1.34.4") && host.reason("Ready") == "ImagePullFailed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_files_that_waits_for_other_tenants_can_still_be_rolled_back() {
+    let mut host = Host::running(json!({}), json!({})).await;
+    pass(&mut host, Duration::from_mins(1)).await;
+    for name in ["a", "b", "c"] {
+        assert!(host.controller.rollouts.acquire(&Key::new("other", name), 3, host.now));
+    }
+    host.edit_class(json!({"podSecurity": "restricted"}));
+    pass(&mut host, Duration::ZERO).await;
+    host.now += Duration::from_mins(2);
+    fail_next_pod(&mut host, exiting("kube-apiserver", 1)).await;
+    host.run_until("Ready", "RolledBack").await;
 }

@@ -19,6 +19,7 @@ use sublet_runtime::epoch;
 use super::volumes::{self, SKIP_SAVE};
 use crate::control_plane::{MAX_REPLICAS, members_data};
 use crate::decision::Decision;
+use crate::encryption::{KEY, RETIRED, replace_key};
 use crate::history::ReadError;
 use crate::kinds::Kind;
 use crate::lifecycle::backup_job::{self, JobState};
@@ -83,10 +84,12 @@ fn mark_copies(observed: &Observed<'_>) -> Result<Vec<Write>, ReadError> {
 /// Gives the API server the backup's encryption key, and the syncer its etcd's identity. `None` without the key.
 fn adopt(observed: &Observed<'_>, outcome: &Outcome) -> Option<[Write; 2]> {
     let (names, mut cas) = (&observed.names, observed.keys(&observed.names.cas()));
-    cas.set("encryption.key", outcome.store_key(cas.get("encryption.key"))?);
+    let key = outcome.store_key(cas.get(KEY))?;
+    replace_key(&mut cas, key);
+    let retired = Some(cas.base64(RETIRED)).filter(|keys| !keys.is_empty());
     let report = Report { store: outcome.origin.store.clone(), ..observed.report.clone() };
     Some([
-        Write::patch(SECRET.keyed(&names.cas()), json!({"data": {"encryption.key": cas.base64("encryption.key")}})),
+        Write::patch(SECRET.keyed(&names.cas()), json!({"data": {KEY: cas.base64(KEY), RETIRED: retired}})),
         Write::patch(CONFIG_MAP.keyed(&names.report()), report.data()),
     ])
 }

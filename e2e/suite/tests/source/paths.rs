@@ -23,6 +23,7 @@ const OF_CRDS: &str = "controllerName parentRef parentRefs parents spec.from spe
 /// Of what is no stored object: audit events, reviews, discovery, etcd's replies, and Sublet's own facts and entries.
 const OF_OTHERS: &str = "extra omitStages requestURI stageTimestamp userAgent verb object object.deleteOptions \
     object.metadata.generation oldObject oldObject.metadata.generation gitVersion namespaced error.message permType \
+    count_only limit password \
     result result.blob api_address hostNamespace owner owner.uid placement protocols renewSeconds apiserver.crt ca.crt \
     callers.crt data.content data.report encryption.json encryption.key kubeconfig metadata.";
 

@@ -53,7 +53,7 @@ pub fn is_under_way(keys: &Keys) -> bool {
     rotation(keys).is_some_and(|rotation| rotation.stage != Stage::Rotated)
 }
 
-/// The EncryptionConfiguration. An API server writes with the first provider, and tries each in turn to read, even if
+/// The encryption providers. An API server writes with the first, and tries each in turn to read, even if
 /// their keys have the same name. So the name never changes, and a backup needs to hold only a key.
 ///
 /// A rotation reads with every retired key, so that it also recovers the Secrets of an old snapshot.

@@ -119,7 +119,7 @@ async fn a_stalled_tenant_renews_its_certificates_and_nothing_else_and_is_not_re
     host.run_until("Stalled", "ClassMissing").await;
     assert!(private_keys(&host) == keys && host.templates() == templates);
 
-    host.now += Duration::from_secs(4500);
+    host.now += Duration::from_mins(75);
     for expected in 0..=3 {
         host.step().await;
         assert_eq!(replaced(&host, &pods), expected);

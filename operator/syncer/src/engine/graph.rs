@@ -194,7 +194,7 @@ impl Graph {
                 }
             }
             Topic::DnsPods | Topic::DroppedAnnotations | Topic::KeptClaims | Topic::LostClaims | Topic::Overlays => {
-                self.news.notify_one()
+                self.news.notify_one();
             }
             _ => {}
         }

@@ -201,12 +201,12 @@ pub(crate) fn warning(settings: &Settings, list: &str) -> (Variable, Validation)
         Some(prefix) => format!("!key.startsWith({})", json!(prefix)),
         None => format!("key != {}", json!(pattern)),
     }));
-    let lost = format!("object.metadata.?annotations.orValue({{}}).filter(key, {})", tests.join(" && "));
+    let unpassed = format!("object.metadata.?annotations.orValue({{}}).filter(key, {})", tests.join(" && "));
     let [before, after] = dropped().map(|text| json!(text));
     let message = format!("{before} + variables.dropped.map(key, string(key)).join(', ') + {after}");
     let (expression, message_expression) = ("size(variables.dropped) == 0".into(), Some(message));
     (
-        Variable { name: "dropped".into(), expression: lost },
+        Variable { name: "dropped".into(), expression: unpassed },
         Validation { expression, message_expression, ..Validation::default() },
     )
 }

@@ -48,9 +48,9 @@ pub fn members_with_data(observed: &Observed<'_>) -> Vec<usize> {
 }
 
 /// A pod that mounts PVs of two zones would stay Pending, with the tenant stopped.
-pub fn are_apart(observed: &Observed<'_>, pvcs: &[Key]) -> Result<bool, ReadError> {
+pub fn are_apart(observed: &Observed<'_>, claims: &[Key]) -> Result<bool, ReadError> {
     let mut pvs: Vec<PersistentVolume> = Vec::new();
-    for key in pvcs {
+    for key in claims {
         if let Some(name) = observed.read::<PersistentVolumeClaim>(key)?.as_ref().and_then(retention::volume_name) {
             pvs.extend(observed.read::<PersistentVolume>(&Key::new("", name))?);
         }

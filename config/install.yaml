@@ -3172,6 +3172,8 @@ spec:
   validations:
     - expression: >-
         has(namespaceObject.metadata.deletionTimestamp) || object != null && object.spec == oldObject.spec
+        && oldObject.metadata.labels.all(key, !key.startsWith('sublet.dev/')
+        || object.metadata.?labels[?key] == oldObject.metadata.?labels[?key])
       message: >-
         this mirrors a tenant's PodDisruptionBudget: change that one, or limit how long it may hold a drain with the
         class's drain.maxHoldSeconds

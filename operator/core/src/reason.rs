@@ -179,7 +179,8 @@ reasons! {
             => "Wait: members join one at a time. If it lasts, the message says what holds up the next.",
         Degraded: "A replica is not serving. On `HighlyAvailable`."
             => "Remove the cause that the message gives. If a pod's node or zone is gone for good and the other two \
-                serve, delete its PVC and then the pod.",
+                serve, delete its PVC and then the pod. If two are gone for good, etcd has lost its quorum: run \
+                `sublet restore <name> -n <namespace> --from-member N` with the number of the third.",
         Colocated: "Two replicas run on one node, whose loss would stop the API. On `HighlyAvailable`."
             => "Wait if the message says that one moves. Otherwise the host needs a third node that the control \
                 plane may use, with room for a replica, in the zone of its PV.",

@@ -71,6 +71,10 @@ impl Stage {
         for pvc in &lost {
             api.delete(&PVC.of(pvc), pvc.uid(), None).await?;
         }
+        // One that was bound to a node and never started is still there, and keeps its PVC from going.
+        for ordinal in (0..REPLICAS).filter(|ordinal| lost.iter().any(|pvc| pvc.name() == pvc_name(*ordinal))) {
+            self.delete_replica(ordinal).await?;
+        }
         ensure!(lost.is_empty(), "{:?} are still there", lost.iter().map(Json::name).collect::<Vec<_>>());
         let mut missing = Vec::new();
         for ordinal in 0..REPLICAS {
@@ -80,12 +84,18 @@ impl Stage {
                 continue;
             }
             missing.push(ordinal);
-            if let Some(pod) = api.get(&self.space.at(POD, &format!("{APP}-{ordinal}"))).await? {
-                self.witness.lock().condemn(pod.uid());
-                api.delete(&POD.of(&pod), pod.uid(), None).await?;
-            }
+            self.delete_replica(ordinal).await?;
         }
         ensure!(missing.is_empty(), "the pods {missing:?} have no PVC");
+        Ok(())
+    }
+
+    async fn delete_replica(&self, ordinal: usize) -> Result<()> {
+        let api = self.api();
+        if let Some(pod) = api.get(&self.space.at(POD, &format!("{APP}-{ordinal}"))).await? {
+            self.witness.lock().condemn(pod.uid());
+            api.delete(&POD.of(&pod), pod.uid(), None).await?;
+        }
         Ok(())
     }
 

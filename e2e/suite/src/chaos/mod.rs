@@ -257,6 +257,7 @@ impl Stage {
                         }
                         Err(error) => {
                             report.missed += 1;
+                            pace.reset_after(PACE / 10);
                             log(&format!("  missed: {drawn}: {error:#}"));
                         }
                     }

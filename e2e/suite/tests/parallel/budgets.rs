@@ -254,9 +254,12 @@ async fn deleting_or_editing_a_mirror_leaves_the_budget_in_force() -> Result<()>
     let (host, address) = (&tenant.host, PDB.of(&mirror));
 
     let loosen = json!({"spec": {"minAvailable": 0}});
-    for refusal in
-        [host.api.delete(&address, mirror.uid(), None).await.err(), host.api.merge(&address, &loosen).await.err()]
-    {
+    let unlabel = json!({"metadata": {"labels": {names::NAMESPACE: null}}});
+    for refusal in [
+        host.api.delete(&address, mirror.uid(), None).await.err(),
+        host.api.merge(&address, &loosen).await.err(),
+        host.api.merge(&address, &unlabel).await.err(),
+    ] {
         ensure!(refusal.as_ref().is_some_and(|why| why.to_string().contains("maxHoldSeconds")), "{refusal:?}");
     }
 

@@ -18,7 +18,6 @@ use tokio::time::sleep;
 use super::deck::Fault;
 use super::load::BYSTANDER;
 use super::{Stage, log};
-use crate::mirrors::force_on_mirror;
 use crate::nodes::{NODES, local_host, signal};
 use crate::{OPERATOR_NAMESPACE, within};
 
@@ -261,12 +260,15 @@ impl Stage {
         self.delete(&resource.of(pick(&copies, roll)?)).await
     }
 
-    /// The host refuses this to its admin, so the run does it as the operator.
+    /// As the host's admin. The PDB must hold whether or not the host refuses.
     async fn delete_mirror(&self, roll: u16) -> Result<()> {
-        let host = &self.tenant.host;
-        let mirrors = host.api.list(PDB, &self.tenant.id, Filter::labels(&self.copies())).await?;
-        let address = PDB.of(pick(&mirrors, roll)?);
-        log(&format!("  deleting {address}"));
-        force_on_mirror(host, &address, &["delete", "--wait=false"]).await
+        let api = &self.tenant.host.api;
+        let mirrors = api.list(PDB, &self.tenant.id, Filter::labels(&self.copies())).await?;
+        let mirror = pick(&mirrors, roll)?;
+        match api.delete(&PDB.of(mirror), mirror.uid(), None).await {
+            Err(error) if error.code() == Some(403) => log(&format!("  the host keeps {}", PDB.of(mirror))),
+            deleted => drop(deleted?.context("it went by itself")?),
+        }
+        Ok(())
     }
 }

@@ -76,9 +76,9 @@ async fn every_part_is_replicated(tenant: &Tenant) -> Result<()> {
 async fn a_member_that_lost_its_volume_is_replaced(tenant: &Tenant) -> Result<()> {
     let (host, volume) = (&tenant.host, claim(tenant, 0));
     let lost = host.get(&volume).await?;
-    host.api.delete(&volume, lost.uid(), None).await?;
     let (first, second) = (host.get(&member(tenant, 0)).await?, host.get(&member(tenant, 1)).await?);
-    host.evict(&first, json!({})).await?;
+    host.api.delete(&volume, lost.uid(), None).await?;
+    host.until(&member(tenant, 0), "is evicted", |pod| pod.uid() != first.uid() || pod.is_terminating()).await?;
     let refusal = host.evict(&second, json!({"dryRun": ["All"]})).await.err();
     ensure!(refusal.and_then(|error| error.code()) == Some(429), "a second member could be evicted");
 

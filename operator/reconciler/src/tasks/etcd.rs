@@ -44,8 +44,14 @@ pub struct Maintenance<'a> {
 impl Maintenance<'_> {
     pub async fn run(mut self, status: &mut EtcdStatus, now: Timestamp) -> Result<(), Problem> {
         let surveyed = self.survey().await;
+        let had_alarm = status.alarm.is_some();
         if surveyed.is_ok() {
             (status.alarm, status.free_bytes) = (self.cluster.alarm(), Some(self.cluster.free_bytes()));
+        }
+        // The status learns of an alarm only when this task ends, and reclaiming a full etcd's space takes long.
+        if status.alarm.is_some() && !had_alarm {
+            status.took_step = true;
+            return Ok(());
         }
         let step = surveyed.is_ok().then(|| self.cluster.next(now)).flatten();
         let result = if let Some(step) = step { self.take(step).await } else { surveyed };

@@ -32,7 +32,7 @@ pub struct TaskStatus {
 
 #[derive(Clone, Default)]
 pub struct EtcdStatus {
-    /// Whether the last task changed etcd. The next may then start at once.
+    /// Whether the last task changed etcd, or found a new alarm. The next may then start at once.
     pub took_step: bool,
     pub alarm: Option<Problem>,
     /// What the fullest member has left of its quota.

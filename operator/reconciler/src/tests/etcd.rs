@@ -84,7 +84,9 @@ async fn an_etcd_that_fills_is_watched_closely_and_takes_ready_away_before_any_a
     assert_eq!(host.reason("Ready"), "Ready");
     host.etcd.0.lock().db_size = 2 << 30;
     host.step().await;
+    assert_eq!(host.etcd.0.lock().reclaims, 0, "the status would wait for the defragmentation");
     host.step().await;
+    assert_ne!(host.etcd.0.lock().reclaims, 0);
     assert_eq!([host.reason("Ready"), host.reason("ControlPlaneReady")], ["NoSpace", "Ready"]);
     host.etcd.0.lock().db_size = 1 << 20;
     host.run_until("Ready", "Ready").await;

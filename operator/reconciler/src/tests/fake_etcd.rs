@@ -22,6 +22,8 @@ pub struct State {
     pub doubter: Option<u64>,
     pub alarms: Value,
     pub db_size: u64,
+    /// Compactions and defragmentations.
+    pub reclaims: u32,
 }
 
 impl Default for FakeEtcd {
@@ -32,6 +34,7 @@ impl Default for FakeEtcd {
             doubter: None,
             alarms: json!([]),
             db_size: 0,
+            reclaims: 0,
         })))
     }
 }
@@ -49,11 +52,14 @@ impl State {
             ("status", _) => {
                 return (
                     200,
-                    json!({"header": {"member_id": asked.to_string()}, "leader": "0", "dbSize": self.db_size.to_string()}),
+                    json!({"header": {"member_id": asked.to_string()}, "leader": "0", "dbSize": self.db_size.to_string(), "dbSizeInUse": self.db_size.to_string()}),
                 );
             }
             ("alarm", _) => return (200, json!({"alarms": self.alarms})),
-            ("compaction" | "defragment", _) => return (200, json!({})),
+            ("compaction" | "defragment", _) => {
+                self.reclaims += 1;
+                return (200, json!({}));
+            }
             ("list", _) => {
                 let entry = |(one, is_learner): (&u64, &bool)| json!({"ID": one.to_string(), "peerURLs": [peer_url(*one)], "isLearner": is_learner});
                 return (200, json!({"members": self.members.iter().map(entry).collect::<Vec<_>>()}));

@@ -10,7 +10,7 @@ use crate::names::{self, HostName, TenantId};
 use crate::patch;
 use crate::resource::{Key, SERVICE};
 use crate::settings::Settings;
-use crate::sync::{Context, labels};
+use crate::sync::{Context, Side, labels};
 
 const ROLE: &str = "reservation";
 const LIFETIME: Duration = Duration::from_secs(10);
@@ -46,6 +46,24 @@ fn node_ports(service: &Value) -> Vec<&Value> {
 
 pub fn is_taken_up(ports: &Value, service: &Value) -> bool {
     node_ports(service).iter().any(|port| node_ports(ports).contains(port))
+}
+
+/// The host Service under the name of the copy, and the reservation of node ports.
+///
+/// The cache may lag behind the webhook, and the host would refuse what a reservation holds as taken. So what `service`
+/// needs, and the cache does not show, is read live.
+pub(super) fn held(cx: &Context<'_>, key: &Key, service: Option<&Value>) -> (Option<Value>, Option<Value>) {
+    let (copy_at, ports_at) = (cx.copy_address(SERVICE, key), cx.on_host(SERVICE, &ports_name(key)));
+    let (mut copy, mut ports) = (cx.get(Side::Host, &copy_at), cx.get(Side::Host, &ports_at));
+    let Some(service) = service else { return (copy, ports) };
+    if copy.is_none() && !matches!(service.text("spec.clusterIP"), "" | "None") {
+        copy = cx.view().live(Side::Host, &copy_at);
+    }
+    let known: Vec<_> = copy.iter().chain(&ports).flat_map(node_ports).collect();
+    if node_ports(service).iter().any(|port| !known.contains(port)) {
+        ports = cx.view().live(Side::Host, &ports_at);
+    }
+    (copy, ports)
 }
 
 /// The reservation of a ClusterIP, unless the request needs no new one. It becomes the Service's copy.

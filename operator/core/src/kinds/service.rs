@@ -30,8 +30,7 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     }
     let address = cx.copy_address(SERVICE, key);
     let service = cx.get(Side::Tenant, &SERVICE.keyed(key));
-    let held = cx.get(Side::Host, &address);
-    let ports = cx.get(Side::Host, &cx.on_host(SERVICE, &reservation::ports_name(key)));
+    let (held, ports) = reservation::held(cx, key, service.as_ref());
     if held.as_ref().is_some_and(|held| !copy::is_copy(SERVICE, held)) {
         copy::pair(cx, SERVICE, key);
         return;
@@ -110,6 +109,24 @@ mod tests {
     #[test]
     fn every_field_of_a_service_is_classified() {
         fields::assert_classified::<k8s_openapi::api::core::v1::ServiceSpec>(TABLE, "spec");
+    }
+
+    #[test]
+    fn reservations_that_the_cache_has_not_seen_yet_are_taken_up_and_not_allocated_again() {
+        let (mut world, address) = (World::new(), SERVICE.at("shop", "web"));
+        let spec = json!({"type": "NodePort", "clusterIP": "10.96.0.9", "ports": [{"port": 80, "nodePort": 30080}]});
+        let service = world.put(Side::Tenant, &address, json!({"spec": spec})).clone();
+        assert_eq!(world.writes(&kind(), &address.key), ["host create Service"]);
+
+        let id = world.settings.id.clone();
+        let reserved = [
+            reservation::for_address(&id, &service, &Value::Null),
+            reservation::for_ports(&id, &service, &Value::Null),
+        ];
+        for reserved in reserved.into_iter().flatten() {
+            world.live.insert((Side::Host, SERVICE.of(&reserved)), Some(reserved));
+        }
+        assert_eq!(world.writes(&kind(), &address.key), ["host delete Service", "host merge Service"]);
     }
 
     /// The copy is a stored format. If this fails, an upgrade of Sublet cuts Services off from their pods.

@@ -59,7 +59,7 @@ add_distroless() {
 
 cmd_image() (
   (($# >= 2)) || usage
-  local archive=$1 references=("$2") entrypoint=() command=() user='' directory='' word layer config
+  local archive=$1 references=("$2") entrypoint=() command=() shell=() user='' directory='' word layer config
   shift 2
   umask 022
   scratch=$(mktemp -d)
@@ -68,12 +68,13 @@ cmd_image() (
   chmod 1777 "$scratch/root/tmp"
   while (($#)); do
     case $1 in
-      --busybox) add_busybox "$scratch/root"; command=(sh) ;;
+      --busybox) add_busybox "$scratch/root"; shell=(sh) ;;
       --entrypoint) read -ra entrypoint <<<"${2:?--entrypoint needs a value}" && shift ;;
       --command) read -ra command <<<"${2:?--command needs a value}" && shift ;;
       --distroless) add_distroless "$scratch/root" ;;
       --directory) directory=${2:?--directory needs a value} && shift && mkdir -p "$scratch/root$directory" ;;
       --setcap) setcap "${2%%:*}" "$scratch/root${2#*:}"; shift ;;
+      --tree) cp -a "${2:?--tree needs a value}/." "$scratch/root" && shift ;;
       --user) user=${2:?--user needs a value} && shift ;;
       --tag) references+=("${2:?--tag needs a value}") && shift ;;
       *:/*) add_file "$scratch/root" "${1%:*}" "${1##*:}" ;;
@@ -81,7 +82,7 @@ cmd_image() (
     esac
     shift
   done
-  ((${#entrypoint[@]} == 0)) || command=()
+  ((${#entrypoint[@]} + ${#command[@]})) || command=("${shell[@]}")
   for word in "${references[@]}"; do
     [[ $word =~ ^[a-z0-9][a-z0-9._:/-]*:[A-Za-z0-9_.-]+$ ]] || die "'$word' is not an image name with a tag"
   done

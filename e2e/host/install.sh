@@ -27,12 +27,10 @@ require_apt() {
   type -P apt-get >/dev/null || die "apt-get is missing, and is needed to fetch $*. The local host is built for Debian."
 }
 
-install_from_apt() {
+# apt_install PROGRAM:PACKAGE...
+apt_install() {
   local entry missing=()
-  for entry in containerd:containerd runc:runc busybox:busybox-static iptables:iptables nft:nftables \
-    conntrack:conntrack ipset:ipset setcap:libcap2-bin ip:iproute2 pkill:procps; do
-    type -P "${entry%%:*}" >/dev/null || missing+=("${entry#*:}")
-  done
+  for entry in "$@"; do type -P "${entry%%:*}" >/dev/null || missing+=("${entry#*:}"); done
   ((${#missing[@]})) || return 0
   require_apt "${missing[@]}"
   say "installing ${missing[*]} from Debian"
@@ -40,18 +38,24 @@ install_from_apt() {
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+install_from_apt() {
+  apt_install containerd:containerd runc:runc busybox:busybox-static iptables:iptables nft:nftables \
+    conntrack:conntrack ipset:ipset setcap:libcap2-bin ip:iproute2 pkill:procps lua5.1:lua5.1
+}
+
 debian_mirror() {
   awk '$1 == "URIs:" || ($1 == "deb" && $2 !~ /^\[/) {print $2; exit}' \
     <(cat /etc/apt/sources.list.d/debian.sources /etc/apt/sources.list 2>/dev/null)
 }
 
-# The etcd of Sublet's first release, which Debian 13 has. It is unpacked, so the machine's apt state is left alone.
-install_first_etcd() (
-  local mirror package keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-  require_apt etcd
+# unpack_from_debian_13 DIRECTORY PACKAGE...: takes the packages' programs, and leaves the machine's apt state alone.
+unpack_from_debian_13() (
+  local directory=$1 mirror package keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+  shift
+  require_apt "$@"
   mirror=$(debian_mirror)
-  [[ -n $mirror && -f $keyring ]] || die "apt has no Debian source to fetch etcd from; put etcd and etcdctl 3.5.16 in $1"
-  say "installing etcd from Debian 13"
+  [[ -n $mirror && -f $keyring ]] || die "apt has no Debian source; put the programs of Debian 13's $* in $directory"
+  say "installing $* from Debian 13"
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
   cd "$scratch" || exit
@@ -61,9 +65,9 @@ install_first_etcd() (
   local apt=(apt-get -qq -o "Dir::Etc::sourcelist=$scratch/sources.list" -o Dir::Etc::sourceparts=/dev/null
     -o "Dir::State::lists=$scratch/lists" -o "Dir::Cache=$scratch")
   "${apt[@]}" update
-  "${apt[@]}" download etcd-server etcd-client
+  "${apt[@]}" download "$@"
   for package in *.deb; do dpkg -x "$package" .; done
-  install -D --target-directory "$1" usr/bin/etcd{ctl,}
+  install -D --target-directory "$directory" usr/bin/*
 )
 
 # conda-forge's Prometheus has no promtool. Debian's would start a server if it were installed, so it is unpacked.

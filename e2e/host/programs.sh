@@ -15,24 +15,29 @@ required_version() { grep -oP "^(require |\t)\Q$2\E v\K\S+" "$MODULES/$1/go.mod"
 # Unless it is told, a Kubernetes program calls itself v0.0.0.
 version_flags() {
   local version package
-  [[ $1 == kubernetes-* ]] || return 0
+  [[ $1 == kubernetes-* || $1 == conformance-* ]] || return 0
   version=$(required_version "$1" k8s.io/kubernetes)
   for package in k8s.io/component-base/version k8s.io/client-go/pkg/version; do
     echo -n " -X $package.gitVersion=v$version -X $package.gitMajor=1 -X $package.gitMinor=$(cut -d . -f 2 <<<"$version")"
   done
 }
 
+# in_module NAME GO_ARGUMENT...
+in_module() { CGO_ENABLED=0 go -C "$MODULES/$1" "${@:2}" 2> >(grep -v '^go: downloading' >&2); }
+
 # build_programs NAME...: puts the tools of each module into $PROGRAMS/NAME/bin, unless they are there.
 build_programs() {
-  local name prefix
+  local name prefix flags
   for name in "$@"; do
     prefix=$PROGRAMS/$name
     if cmp --silent "$MODULES/$name/go.mod" "$prefix/go.mod"; then continue; fi
     require_go
     say "building $name, once"
     rm -f "$prefix/go.mod"
-    CGO_ENABLED=0 go -C "$MODULES/$name" build -buildvcs=false -gcflags=all=-dwarf=false \
-      -ldflags "-s -w$(version_flags "$name")" -o "$prefix/bin/" tool 2> >(grep -v '^go: downloading' >&2)
+    flags=(-buildvcs=false -gcflags=all=-dwarf=false -ldflags "-s -w$(version_flags "$name")")
+    in_module "$name" build "${flags[@]}" -o "$prefix/bin/" tool
+    [[ $name != conformance-* ]] ||
+      in_module "$name" test -c -vet=off "${flags[@]}" -o "$prefix/bin/e2e.test" k8s.io/kubernetes/test/e2e
     # A program is named after its package.
     [[ $name != etcd-* ]] || mv "$prefix/bin/server" "$prefix/bin/etcd"
     cp "$MODULES/$name/go.mod" "$prefix/"

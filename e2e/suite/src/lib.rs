@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod chaos;
 mod cluster;
+pub mod conformance;
 pub mod disruption;
 pub mod fake_node;
 mod fault;

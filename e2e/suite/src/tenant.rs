@@ -60,6 +60,11 @@ impl Tenant {
     /// A Ready tenant for one test, deleted when the result is dropped. Processor time is what the suite lacks.
     pub async fn own(prefix: &str, mut spec: Value) -> Result<Self> {
         spec.set("controlPlane.optimizeFor", "Speed");
+        Self::own_untuned(prefix, spec).await
+    }
+
+    /// [`Self::own`], with nothing added to the spec.
+    pub async fn own_untuned(prefix: &str, spec: Value) -> Result<Self> {
         let host = Cluster::host().await?;
         let mut tenant = Self::open(&host, &Self::request(&host, &unique(prefix), spec).await?).await?;
         tenant.temporary = true;

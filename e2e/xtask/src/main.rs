@@ -36,10 +36,7 @@ enum Task {
     /// Runs the unit tests and the end-to-end tests
     Test(suite::Arguments),
     /// Runs the demo, a backup and a restore on each minor version of Kubernetes, as host and as tenant
-    Interop {
-        #[arg(value_name = "MINOR", value_parser = interop::MINORS, default_values = interop::MINORS)]
-        minors: Vec<String>,
-    },
+    Interop(interop::Arguments),
     /// Starts the local host and deploys the current code on it
     Up(Profile),
     /// Stops the local host and removes its state
@@ -89,7 +86,7 @@ fn perform(task: Task) -> Result<()> {
     match task {
         Task::Demo { profile, choice } => demo::run(&Host::new(&workspace, profile, choice)?, profile),
         Task::Test(arguments) => suite::run(&workspace, arguments),
-        Task::Interop { minors } => interop::run(&workspace, &minors),
+        Task::Interop(arguments) => interop::run(&workspace, arguments),
         Task::Up(profile) => {
             let host = Host::local(&workspace, profile)?;
             host.start()?;
@@ -155,6 +152,14 @@ mod tests {
             assert!(!parses(&format!("xtask {task} --kubeconfig file")));
             assert!(!parses(&format!("xtask {task} --image example.com/sublet:1")));
         }
+    }
+
+    #[test]
+    fn interop_takes_minor_versions_or_the_conformance_suite() {
+        for line in ["", " 1.33 1.37", " conformance", " conformance --kubernetes 1.37 tenant --failed"] {
+            assert!(parses(&format!("xtask interop{line}")), "{line}");
+        }
+        assert!(!parses("xtask interop 1.33 conformance"));
     }
 
     #[test]

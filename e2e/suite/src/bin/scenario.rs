@@ -1,8 +1,8 @@
-//! What `cargo xtask` runs on the host besides tests: the benchmark, the fault run and the drain demo.
+//! What `cargo xtask` runs on the host besides tests: the benchmark, the fault run, conformance and the drain demo.
 
 use anyhow::Result;
 use clap::Parser;
-use sublet_e2e::{Cluster, bench, chaos, rolling_drain, upgrades};
+use sublet_e2e::{Cluster, bench, chaos, conformance, rolling_drain, upgrades};
 
 /// Runs a scenario against the host that `cargo xtask` names.
 #[derive(Parser)]
@@ -11,6 +11,8 @@ enum Scenario {
     Bench(bench::Arguments),
     /// Injects seeded faults under load, and checks that nothing was lost.
     Chaos(chaos::Arguments),
+    /// Runs upstream's conformance suite.
+    Conformance(conformance::Arguments),
     /// Drains every node twice under three tenants, watching their budgets and their clients.
     Drain,
     /// Takes a tenant through these minor versions of Kubernetes, and then to three replicas.
@@ -22,6 +24,7 @@ async fn main() -> Result<()> {
     match Scenario::parse() {
         Scenario::Bench(arguments) => Box::pin(bench::run(arguments)).await,
         Scenario::Chaos(arguments) => Box::pin(chaos::command(arguments)).await,
+        Scenario::Conformance(arguments) => Box::pin(conformance::run(arguments)).await,
         Scenario::Upgrades { first, later } => Box::pin(upgrades::run(&first, &later)).await,
         Scenario::Drain => {
             let host = Cluster::host().await?;

@@ -18,6 +18,7 @@ use crate::health::Health;
 use crate::history::ReadError;
 use crate::kinds::Kind;
 use crate::lifecycle::finalizer::set_finalizer;
+use crate::lifecycle::restore::held;
 use crate::lifecycle::{self, deletion, etcd_volumes, expiry, external_etcd, plugins, retention, saved_records};
 use crate::names::{ARGOCD, SHARING};
 use crate::observe::Observed;
@@ -61,6 +62,14 @@ pub enum TenantState {
 pub fn plan(observed: &Observed<'_>) -> Plan {
     let mut plan = Plan { decision: Decision::default(), is_admitted: false, report: None };
     let outcome = plan.decide(observed).err().unwrap_or(Outcome::Applied);
+    match &outcome {
+        Outcome::Paused => plan.decision.include(Ok(held::refuse(observed, "paused"))),
+        // The features of a tenant that was rolled back have decided as usual.
+        Outcome::Stalled(problem) if problem.reason != Reason::RolledBack => {
+            plan.decision.include(Ok(held::refuse(observed, "Stalled")));
+        }
+        _ => {}
+    }
     if !plan.decision.has_work() {
         plan.report = report(observed, &outcome, &mut plan.decision);
     }
@@ -89,6 +98,7 @@ impl Plan {
         self.await_work()?;
         self.decision.include(Ok(expiry::decide(observed)));
         self.decision.include(etcd_volumes::decide(observed));
+        self.decision.include(Ok(held::refuse_unseen(observed)));
         self.await_work()?;
         if cluster.spec.paused {
             self.decision.write(observed, pause(observed));
@@ -201,7 +211,7 @@ fn is_prunable(address: &Address, object: &Value) -> bool {
         && ![SHARING, ARGOCD].contains(&component(object))
 }
 
-/// The one write of a paused tenant: telling its syncer.
+/// Tells a paused tenant's syncer.
 fn pause(observed: &Observed<'_>) -> Option<Write> {
     let syncer = observed.syncer.as_ref()?;
     let annotations = syncer.spec.template.metadata.as_ref()?.annotations.as_ref();

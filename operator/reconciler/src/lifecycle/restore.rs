@@ -1,6 +1,7 @@
 //! Decides whether a request to restore is carried out, and sees that it is only once. Nothing is stopped until then.
 
 mod attempt;
+pub mod held;
 mod volumes;
 
 use std::time::Duration;

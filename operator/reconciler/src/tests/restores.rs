@@ -1,4 +1,5 @@
 mod external;
+mod held;
 
 use std::time::Duration;
 

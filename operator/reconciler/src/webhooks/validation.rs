@@ -18,6 +18,7 @@ use sublet_runtime::admission::Verdict;
 use sublet_runtime::api::Api;
 
 use crate::kinds::{Kind, parse_leniently};
+use crate::records::RestoreRequest;
 use crate::resolve::{allowed, parse_selector};
 use crate::resources::stateful_set::requested_size;
 use crate::store::Store;
@@ -45,6 +46,7 @@ pub async fn judge_spec(store: &Store, api: &Api, request: AdmissionRequest<Dyna
 async fn judge_cluster(store: &Store, api: &Api, request: &AdmissionRequest<DynamicObject>) -> Result<(), String> {
     let (cluster, old) = typed::<VirtualCluster>(request)?;
     check_cluster(&cluster, &old.clone().unwrap_or_default())?;
+    old.as_ref().map_or(Ok(()), |old| check_restore(&cluster, old))?;
     old.as_ref().map_or(Ok(()), |old| check_size(store, &cluster, &old.spec))?;
     check_bounds(store, api, &cluster, old.as_ref().map(|old| &old.spec)).await
 }
@@ -90,6 +92,16 @@ fn check_cluster(cluster: &VirtualCluster, old: &VirtualCluster) -> Result<(), S
         spec.control_plane.node_selector.as_ref(),
         old.control_plane.node_selector.as_ref(),
     )
+}
+
+/// A stall is left to the reconcile, since the same write may be the one that ends it.
+fn check_restore(cluster: &VirtualCluster, old: &VirtualCluster) -> Result<(), String> {
+    let [asked, earlier] = [cluster, old].map(|one| RestoreRequest::of(&one.spec).map(|request| request.id()));
+    let is_paused = cluster.spec.paused || old.spec.paused;
+    if is_paused && asked.is_some() && asked != earlier && old.running_version().is_some() {
+        return Err("spec.backups.restore: a paused tenant is not restored; unset spec.paused first".into());
+    }
+    Ok(())
 }
 
 /// The PVC counts and not the old spec, so that an expansion which the host refused can be taken back.

@@ -106,3 +106,17 @@ async fn an_edit_to_less_than_etcds_pvc_has_is_refused() {
     assert!(edit("5Gi", "2Gi").unwrap_err().contains("has 5Gi"));
     assert_eq!([edit("5Gi", "6Gi"), edit("6Gi", "5Gi"), edit("2Gi", "2Gi")], [Ok(()), Ok(()), Ok(())]);
 }
+
+#[test]
+fn a_restore_cannot_be_asked_of_a_paused_tenant_but_can_stay_or_go() {
+    let cluster = |(paused, restores): (bool, bool)| {
+        let backups = if restores { json!({"restore": {"undo": true}}) } else { json!({}) };
+        tenant(&json!({"paused": paused, "backups": backups}), &json!({"version": "1.32.5"}))
+    };
+    let is_allowed = |old, new| check_restore(&cluster(new), &cluster(old)).is_ok();
+    for (was_paused, is_paused) in [(false, false), (false, true), (true, false), (true, true)] {
+        assert_eq!(is_allowed((was_paused, false), (is_paused, true)), !was_paused && !is_paused);
+        assert!(is_allowed((was_paused, true), (is_paused, true)));
+        assert!(is_allowed((was_paused, true), (is_paused, false)));
+    }
+}

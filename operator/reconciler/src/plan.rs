@@ -96,6 +96,9 @@ impl Plan {
         let finalizer = set_finalizer(observed, &cluster.address(), true);
         self.decision.try_write(observed, finalizer).map_or(Ok(()), Err)?;
         self.await_work()?;
+        // Before a restored etcd starts, and before a new namespace is taken to know of no restore.
+        saved_records::keep_beside_data(observed, &mut self.decision).map_or(Ok(()), Err)?;
+        self.await_work()?;
         self.decision.include(Ok(expiry::decide(observed)));
         self.decision.include(etcd_volumes::decide(observed));
         self.decision.include(Ok(held::refuse_unseen(observed)));

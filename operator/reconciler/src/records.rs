@@ -19,8 +19,8 @@ pub const RESTORE: &str = "sublet.dev/restore";
 pub const EXTERNAL_ETCD: &str = "sublet.dev/external-store";
 
 /// A restore's progress. It keeps a retained tenant from a second restore when its VirtualCluster is applied again.
-/// It is on the workload namespace, the CA Secret and each of etcd's PVCs, so that it lives
-/// for as long as any of the data.
+/// It is on the workload namespace, the CA Secret and each of etcd's PVCs, so that it lives for as long as any of the
+/// data. With an external etcd, the Secret that has the data's encryption key takes the PVCs' place.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RestoreRecord {
@@ -98,13 +98,13 @@ pub struct RestoreRequest {
 impl RestoreRecord {
     pub fn on(namespace: Option<&Namespace>, pvcs: &[PersistentVolumeClaim]) -> Self {
         let own = namespace.and_then(|namespace| namespace.annotation(RESTORE));
-        own.map_or_else(|| pvcs.iter().find_map(Self::of_pvc), |text| serde_json::from_str(text).ok())
+        own.map_or_else(|| pvcs.iter().find_map(Self::copied_to), |text| serde_json::from_str(text).ok())
             .unwrap_or_default()
     }
 
-    /// Others can write a PVC, so it may say what is over, but never that a restore is under way.
-    fn of_pvc(pvc: &PersistentVolumeClaim) -> Option<Self> {
-        Some(Self { attempt: None, ..serde_json::from_str(pvc.annotation(RESTORE)?).ok()? })
+    /// Others can write such an object, so it may say what is over, but never that a restore is under way.
+    fn copied_to<K: Kind>(object: &K) -> Option<Self> {
+        Some(Self { attempt: None, ..serde_json::from_str(object.annotation(RESTORE)?).ok()? })
     }
 
     /// The request that names the file, which an undo does not do itself.
@@ -120,11 +120,11 @@ impl RestoreRecord {
     }
 
     /// The write that gives both objects the record, unless they have it.
-    pub fn duplicate(namespace: &Namespace, pvc: &PersistentVolumeClaim) -> Option<Write> {
+    pub fn duplicate(namespace: &Namespace, other: &impl Kind) -> Option<Write> {
         let patch = |text: &str| json!({"metadata": {"annotations": {RESTORE: text}}});
-        match (namespace.annotation(RESTORE), pvc.annotation(RESTORE)) {
-            (Some(text), copy) => (copy != Some(text)).then(|| Write::patch_version(pvc, patch(text))),
-            (None, _) => Self::of_pvc(pvc).map(|record| record.write(namespace)),
+        match (namespace.annotation(RESTORE), other.annotation(RESTORE)) {
+            (Some(text), copy) => (copy != Some(text)).then(|| Write::patch_version(other, patch(text))),
+            (None, _) => Self::copied_to(other).map(|record| record.write(namespace)),
         }
     }
 }

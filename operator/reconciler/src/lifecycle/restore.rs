@@ -53,9 +53,6 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     let (record, request) = (observed.restore(), RestoreRequest::of(config.spec));
     let mut restore =
         Restore { config, observed, workloads, record: record.clone(), decision: Decision::default(), job: None };
-    for pvc in observed.pvcs() {
-        restore.decision.write(observed, RestoreRecord::duplicate(workloads, &pvc));
-    }
     let had_stopped = has_reason(config.cluster, RESTORED, &[Reason::Stopping, Reason::Replacing]);
     let stopped_at = config.cluster.condition(RESTORED).map(|restored| restored.last_transition_time.0);
     let id = request.as_ref().map(RestoreRequest::id);

@@ -3,6 +3,7 @@
 //! That namespace can be deleted while the data lives on. The Secret is kept for as long as the data is, which cannot be
 //! read without it.
 
+use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::patch::with_resource_version;
@@ -10,7 +11,7 @@ use sublet_core::resource::{NAMESPACE, Resource, SECRET};
 
 use crate::decision::Decision;
 use crate::observe::Observed;
-use crate::records::{EXTERNAL_ETCD, RESTORE};
+use crate::records::{EXTERNAL_ETCD, RESTORE, RestoreRecord};
 use crate::versions::{COMPONENTS, VERSION};
 use crate::write::{Failure, Write};
 
@@ -61,6 +62,24 @@ pub fn keep(observed: &Observed<'_>, decision: &mut Decision) -> Option<Failure>
         return decision.try_write(observed, write);
     }
     decision.write(observed, write);
+    None
+}
+
+/// Keeps the restore's record beside the data too, since the namespace and the CA Secret can be lost together. Returns a
+/// failure to hand it to a new namespace.
+pub fn keep_beside_data(observed: &Observed<'_>, decision: &mut Decision) -> Option<Failure> {
+    let workloads = observed.workloads.as_ref()?;
+    let is_external = observed.cluster.spec.control_plane.storage.external;
+    let keys = is_external.then(|| observed.get::<Secret>(&observed.names.pki())).flatten();
+    let mut writes: Vec<_> =
+        observed.pvcs().iter().filter_map(|pvc| RestoreRecord::duplicate(workloads, pvc)).collect();
+    writes.extend(keys.and_then(|keys| RestoreRecord::duplicate(workloads, &keys)));
+    if namespace(observed)?.annotation(RESTORE).is_none() {
+        return decision.try_write(observed, writes.into_iter().next());
+    }
+    for write in writes {
+        decision.write(observed, [write]);
+    }
     None
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{BACKUP, CONFIG_MAP, JOB, NAMESPACE, NODE, POD, PV, PVC};
+use sublet_core::resource::{BACKUP, CONFIG_MAP, JOB, NAMESPACE, NODE, POD, PV, PVC, SECRET};
 use sublet_core::sleep::{SLEEP_REQUESTED, WAKE_REQUESTED};
 
 use super::backups::{destination, outcome, with_destination};
@@ -77,6 +77,19 @@ fn pvcs(host: &Host) -> [String; 3] {
 fn kept(host: &Host, before: &[String; 3]) -> [bool; 3] {
     let now = pvcs(host);
     [0_usize, 1, 2].map(|member| now[member] == before[member])
+}
+
+/// Loses the workload namespace and the CA Secret at once, and checks that `file` is not restored a second time.
+async fn assert_outlives_the_operators_records(host: &mut Host) {
+    let workloads = NAMESPACE.keyed(&host.names.cluster_scoped());
+    host.api.remove(&workloads);
+    host.api.remove(&SECRET.keyed(&host.names.cas()));
+    for _ in 0..5 {
+        host.step().await;
+        assert!(host.api.list(JOB).is_empty(), "it is restored again");
+    }
+    let record: Value = host.get(&workloads).annotation(RESTORE).unwrap().parse().unwrap();
+    assert_eq!(record.text("done"), "f.sublet");
 }
 
 /// Only the last member's pod stays Ready.
@@ -160,6 +173,13 @@ async fn a_restore_is_not_repeated_when_the_workload_namespace_is_lost() {
     host.api.remove(&NAMESPACE.keyed(&host.names.cluster_scoped()));
     host.step().await;
     assert!(host.reason("Restored") == "Restored" && host.api.list(JOB).is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_is_not_repeated_when_the_workload_namespace_and_the_ca_secret_are_lost_together() {
+    let mut host = with_destination().await;
+    restore(&mut host, file()).await;
+    assert_outlives_the_operators_records(&mut host).await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -7,7 +7,7 @@ use sublet_core::json::Json;
 use sublet_core::resource::{BACKUP, JOB, Key, NAMESPACE, PVC, SECRET};
 use sublet_runtime::api::{Api, Credentials};
 
-use super::{ask, file, until_job, withdraw};
+use super::{ask, assert_outlives_the_operators_records, file, until_job, withdraw};
 use crate::controller::Controller;
 use crate::pki::Keys;
 use crate::resources::backup_login;
@@ -136,4 +136,13 @@ async fn a_backup_of_the_other_kind_of_etcd_is_refused() {
         host.assert_condition("Restored", "BackupRefused", advice);
         assert_eq!(host.reason("Ready"), "Ready");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_with_no_pvc_is_not_restored_again_when_its_workload_namespace_and_ca_secret_are_lost() {
+    let mut host = running().await;
+    ask(&host, file());
+    pass(&mut host, &["VerifyKeys", "SaveKeys", "FetchKeys", "WriteKeys"]).await;
+    host.run_until("Restored", "Restored").await;
+    assert_outlives_the_operators_records(&mut host).await;
 }

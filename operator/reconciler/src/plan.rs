@@ -67,6 +67,7 @@ pub fn plan(observed: &Observed<'_>) -> Plan {
         // The features of a tenant that was rolled back have decided as usual.
         Outcome::Stalled(problem) if problem.reason != Reason::RolledBack => {
             plan.decision.include(Ok(held::refuse(observed, "Stalled")));
+            plan.decision.include(lifecycle::backup::while_stalled(observed));
         }
         _ => {}
     }

@@ -24,7 +24,7 @@ use crate::history::ReadError;
 use crate::kinds::Kind;
 use crate::names::{ETCD_CLIENT_PORT, hostname};
 use crate::observe::Observed;
-use crate::resolve::Config;
+use crate::resolve::{Config, resolve_for_backups};
 use crate::write::{Failure, Write};
 
 const VERB: &str = "backup";
@@ -59,6 +59,15 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     // A Job stays until its backup's status has its result.
     backup_job::prune(&mut decision, observed, &[VERB], open.first().map(|first| job_key(config, first)).as_ref());
     Ok(decision)
+}
+
+/// A stalled tenant goes on serving, so it goes on being backed up. One that sleeps cannot wake for it.
+pub fn while_stalled(observed: &Observed<'_>) -> Result<Decision, ReadError> {
+    let is_awake = !State::current(&observed.cluster).is_resting();
+    match resolve_for_backups(observed) {
+        Some(config) if is_awake && observed.control_plane.set.is_some() => decide(&config, observed),
+        _ => Ok(Decision::default()),
+    }
 }
 
 /// Whether a Job is reading etcd's data, or is about to.

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::names::hash;
@@ -68,4 +70,42 @@ async fn only_its_own_backup_wakes_a_tenant() {
     host.run_until("Asleep", "Requested").await;
     ask_for_backup(&host, "b", "dev");
     host.run_until("Asleep", "Waking").await;
+}
+
+async fn backed_up_daily() -> Host {
+    let mut host = with_destination().await;
+    host.edit(json!({"backups": {"schedule": "@daily"}}));
+    host.step_until(|host| !host.api.list(JOB).is_empty()).await;
+    host.end_job(0, &outcome(&host));
+    host.run_until("BackedUp", "Completed").await;
+    host
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_tenant_takes_its_scheduled_backups_of_the_version_that_it_runs() {
+    for mistake in [json!({"controlPlane": {"priorityClassName": "missing"}}), json!({"version": "1.20.0"})] {
+        let mut host = backed_up_daily().await;
+        let templates = host.templates();
+        host.edit(mistake);
+        host.run_until("Stalled", "InvalidSpec").await;
+        host.now += Duration::from_hours(24);
+        host.step_until(|host| !host.api.list(JOB).is_empty()).await;
+        let job = host.api.list(JOB)[0].to_string();
+        assert!(job.contains(host.cluster().text("status.version")) && !job.contains("1.20.0"), "{job}");
+        host.end_job(0, &outcome(&host));
+        host.step().await;
+        assert_eq!(host.api.list(BACKUP).iter().filter(|backup| backup.is_condition_true("Ready")).count(), 2);
+        assert!(host.reason("BackedUp") == "Completed" && host.cluster().is_condition_true("Stalled"));
+        assert_eq!(host.templates(), templates);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_backup_is_taken_in_a_namespace_that_the_class_no_longer_admits() {
+    let mut host = backed_up_daily().await;
+    host.edit_class(json!({"namespaceSelector": "tier=gold"}));
+    host.now += Duration::from_hours(24);
+    host.run_until("Stalled", "NotAllowed").await;
+    host.assert_condition("BackedUp", "Waiting", "Stalled");
+    assert_eq!((host.api.list(BACKUP).len(), host.api.list(JOB).len()), (1, 0));
 }

@@ -172,3 +172,21 @@ async fn when_the_ca_secret_is_lost_all_replicas_are_replaced_at_once_and_only_t
         host.run_until("Ready", "Ready").await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_paused_tenant_renews_nothing_but_its_expiry_is_known_and_it_renews_when_it_is_resumed() {
+    let mut host = Host::running(json!({}), json!({"certificates": {"lifetimeSeconds": 600}})).await;
+    let (keys, latest) = (private_keys(&host), (host.now + Duration::from_mins(10)).as_second());
+    host.edit(json!({"paused": true}));
+    host.now += Duration::from_mins(9);
+    host.run_until("Ready", "Paused").await;
+    assert!(private_keys(&host) == keys);
+    let (store, key, history) = (host.controller.store(), &host.names.key, History::default());
+    let tasks = host.controller.runner.tasks(key);
+    let [_, leaf] = first_expiries(&Observed::new(store, key, &history, &Shared::default(), tasks, host.now));
+    assert!((host.now.as_second()..=latest).contains(&leaf.unwrap()));
+
+    host.edit(json!({"paused": false}));
+    host.step().await;
+    assert_eq!(kept(&host, &keys), LASTING);
+}

@@ -12,6 +12,7 @@ use sublet_core::pod_spec::{default, labels};
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
+use sublet_core::risk::BACKED_UP;
 use sublet_core::schedule::Schedule;
 use sublet_core::sleep::State;
 use sublet_crds::{Conditions, VirtualClusterBackup as Backup, VirtualClusterBackupSpec, VirtualClusterBackupStatus};
@@ -150,7 +151,7 @@ fn summary(backups: &[Backup], refusal: Option<Problem>) -> Condition {
         Some(Problem { reason: ready.reason.clone(), message: format!("{}: {}", backup.name(), ready.message) })
     });
     let cause = refusal.or(last).unwrap_or_else(|| Reason::Waiting.because("no scheduled backup has finished yet"));
-    Condition::new("BackedUp", cause.reason == Reason::Completed, cause)
+    Condition::new(BACKED_UP, cause.reason == Reason::Completed, cause)
 }
 
 /// The files that expire once `backup` completes. Those of another etcd are not among them: a tenant that was lost and

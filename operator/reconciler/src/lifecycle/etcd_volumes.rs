@@ -11,7 +11,7 @@ use sublet_core::resource::Key;
 use sublet_core::risk::DATA_SAFE;
 
 use super::finalizer::set_finalizer;
-use super::retention::{claim_for, claim_ref, let_go, volume_name};
+use super::retention::{RESCUED, bound_pv, claim_for, claim_ref, let_go, volume_name};
 use crate::condition::Condition;
 use crate::control_plane::MAX_REPLICAS;
 use crate::decision::Decision;
@@ -23,9 +23,6 @@ use crate::pods::PodExt;
 use crate::resolve::Config;
 use crate::resources::stateful_set::has_pvcs;
 use crate::write::Write;
-
-/// Label on a PV that has outlived a PVC of etcd: the tenant's ID.
-const RESCUED: &str = "sublet.dev/rescued";
 
 /// It needs no valid spec. For a paused tenant it only reports, and the finalizer keeps the data.
 pub fn decide(observed: &Observed<'_>) -> Result<Decision, ReadError> {
@@ -39,7 +36,8 @@ pub fn decide(observed: &Observed<'_>) -> Result<Decision, ReadError> {
             continue;
         }
         let is_member = ordinal < observed.etcd_size();
-        let pv = if is_member && is_needed(observed, &pvc, ordinal) { pv_of(observed, &pvc)? } else { None };
+        let pv = if is_member && is_needed(observed, &pvc, ordinal) { bound_pv(observed, &pvc)? } else { None };
+        let pv = pv.filter(|pv| !pv.is_terminating());
         let message = pv.as_ref().map(|pv| {
             let next = if is_paused { "once spec.paused is unset" } else { "as the pod restarts" };
             format!("the PVC {} was deleted; its PV {} is kept, and bound again {next}", pvc.name(), pv.name())
@@ -92,16 +90,6 @@ fn is_needed(observed: &Observed<'_>, pvc: &PersistentVolumeClaim, ordinal: usiz
     // A namespace's deletion may reach the PVC before the VirtualCluster.
     let home = observed.get::<Namespace>(&Key::new("", &observed.names.key.namespace));
     !is_replicated && pvc.annotation(DISCARD_DATA) != Some("true") && !home.is_some_and(|home| home.is_terminating())
-}
-
-/// A PVC can name any PV, so the PV must name the PVC in turn.
-fn pv_of(observed: &Observed<'_>, pvc: &PersistentVolumeClaim) -> Result<Option<PersistentVolume>, ReadError> {
-    let pv = volume_name(pvc).map(|name| observed.read::<PersistentVolume>(&Key::new("", name))).transpose()?;
-    let is_its = |pv: &PersistentVolume| match claim_ref(pv).uid {
-        Some(uid) => uid == pvc.uid(),
-        None => pv.label(RESCUED) == Some(observed.names.id.as_str()),
-    };
-    Ok(pv.flatten().filter(|pv| is_its(pv) && !pv.is_terminating()))
 }
 
 /// The PVs that wait for their next PVC.

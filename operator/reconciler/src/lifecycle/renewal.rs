@@ -7,7 +7,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use serde_json::{Value, json};
 use sublet_core::json::{Json, merge};
-use sublet_core::names::{COMPONENT, hash};
+use sublet_core::names::COMPONENT;
 use sublet_core::patch::with_resource_version;
 use sublet_core::reason::Reason;
 use sublet_core::resource::{Address, Key, STATEFUL_SET};
@@ -21,6 +21,7 @@ use crate::observe::Observed;
 use crate::pki::{Error, Keys, Leaf};
 use crate::records::EtcdAccount;
 use crate::resolve::external_etcd::admin_keys;
+use crate::resources::inputs::{of_control_plane, of_keys};
 use crate::write::Write;
 
 /// Annotation on a Secret that was renewed here: the [`INPUTS`] that its pods are to have. It carries a renewal over a
@@ -31,10 +32,11 @@ const SHARED_CA: &str = "client-ca";
 
 pub fn decide(observed: &Observed<'_>) -> Result<Decision, ReadError> {
     let (mut decision, names, plane) = (Decision::default(), &observed.names, &observed.control_plane);
-    let files = observed.get::<ConfigMap>(&names.suffixed("config")).map(|files| json!(files.data).to_string());
-    let with_files = |data: &str| hash(&[files.as_deref().unwrap_or_default(), data]);
+    let files = observed.get::<ConfigMap>(&names.suffixed("config"));
+    let (has_files, files) = (files.is_some(), files.unwrap_or_default());
+    let with_files = |keys: &Keys| of_control_plane(&files, keys);
     // A new pod would not start without its files.
-    if let Some(inputs) = renew(&mut decision, observed, &names.pki(), with_files).filter(|_| files.is_some()) {
+    if let Some(inputs) = renew(&mut decision, observed, &names.pki(), with_files).filter(|_| has_files) {
         if let Some(write) = restart(observed, STATEFUL_SET.keyed(&names.key), &inputs) {
             decision.write(observed, [write]);
         } else if plane.pods().any(|pod| pod.annotation(INPUTS) != Some(inputs.as_str())) {
@@ -43,24 +45,23 @@ pub fn decide(observed: &Observed<'_>) -> Result<Decision, ReadError> {
         }
     }
 
-    let alone = |data: &str| hash(&[data]);
     // The syncer and each plugin have a Secret of their Deployment's name.
     for deployment in observed.list::<Deployment>().filter(|one| one.key().namespace == names.operator_namespace) {
-        let inputs = renew(&mut decision, observed, &deployment.key(), alone);
+        let inputs = renew(&mut decision, observed, &deployment.key(), of_keys);
         decision.write(observed, inputs.and_then(|inputs| restart(observed, deployment.address(), &inputs)));
     }
-    if renew(&mut decision, observed, &names.kubeconfig(), alone).is_some() {
+    if renew(&mut decision, observed, &names.kubeconfig(), of_keys).is_some() {
         decision.write(observed, update_argocd(observed));
     }
     Ok(decision)
 }
 
-/// Renews what is due in a Secret. Once that is written, returns the [`INPUTS`] that `inputs` makes of its data.
+/// Renews what is due in a Secret. Once that is written, returns the [`INPUTS`] that `inputs` makes of its keys.
 fn renew(
     decision: &mut Decision,
     observed: &Observed<'_>,
     key: &Key,
-    inputs: impl Fn(&str) -> String,
+    inputs: impl Fn(&Keys) -> String,
 ) -> Option<String> {
     let (secret, stored) = (observed.get::<Secret>(key)?, observed.keys(key));
     let keys = match renewed(observed, &stored) {
@@ -71,8 +72,7 @@ fn renew(
             return None;
         }
     };
-    let data = json!(keys.data());
-    let wanted = inputs(&data.to_string());
+    let (data, wanted) = (keys.data(), inputs(&keys));
     if keys == stored {
         return (secret.annotation(RENEWED) == Some(wanted.as_str())).then_some(wanted);
     }

@@ -33,6 +33,8 @@ use crate::write::Write;
 const RETAINED_PV: &str = "sublet.dev/retained-volume";
 /// Annotation on such a PV: the reclaim policy that it had.
 const OWN_POLICY: &str = "sublet.dev/reclaim-policy";
+/// Label on a PV that has outlived a PVC of etcd: the tenant's ID.
+pub const RESCUED: &str = "sublet.dev/rescued";
 
 pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, ReadError> {
     let mut decision = follow_policy(observed)?;
@@ -136,14 +138,18 @@ pub fn follow_policy(observed: &Observed<'_>) -> Result<Decision, ReadError> {
     Ok(decision)
 }
 
-/// A PVC can name any PV, so the PV must name the PVC in turn.
-fn bound_pv(observed: &Observed<'_>, pvc: &PersistentVolumeClaim) -> Result<Option<PersistentVolume>, ReadError> {
+/// A PVC can name any PV, so the PV must name the PVC in turn, or be one that was rescued for this tenant.
+pub fn bound_pv(observed: &Observed<'_>, pvc: &PersistentVolumeClaim) -> Result<Option<PersistentVolume>, ReadError> {
     let pv = volume_name(pvc).map(|name| observed.read::<PersistentVolume>(&Key::new("", name))).transpose()?;
-    Ok(pv.flatten().filter(|pv| claim_ref(pv).uid.as_deref() == Some(pvc.uid())))
+    Ok(pv.flatten().filter(|pv| match claim_ref(pv).uid {
+        Some(uid) => uid == pvc.uid(),
+        None => pv.label(RESCUED) == Some(observed.names.id.as_str()),
+    }))
 }
 
+/// Not one that waits for its next PVC, whose data is still needed.
 fn retained_pv(observed: &Observed<'_>, pvc: &PersistentVolumeClaim) -> Result<Option<PersistentVolume>, ReadError> {
-    Ok(bound_pv(observed, pvc)?.filter(|pv| pv.label(RETAINED).is_some()))
+    Ok(bound_pv(observed, pvc)?.filter(|pv| pv.label(RETAINED).is_some() && claim_ref(pv).uid.is_some()))
 }
 
 /// Gives the PV of a deleted PVC, whose data is not needed, its own policy back. Else it would never be reclaimed, and

@@ -180,7 +180,7 @@ async fn a_paused_tenant_renews_nothing_but_its_expiry_is_known_and_it_renews_wh
     host.edit(json!({"paused": true}));
     host.now += Duration::from_mins(9);
     host.run_until("Ready", "Paused").await;
-    assert!(private_keys(&host) == keys);
+    assert_eq!(private_keys(&host), keys);
     let (store, key, history) = (host.controller.store(), &host.names.key, History::default());
     let tasks = host.controller.runner.tasks(key);
     let [_, leaf] = first_expiries(&Observed::new(store, key, &history, &Shared::default(), tasks, host.now));

@@ -285,9 +285,8 @@ reasons! {
     "Backups and restores", "" {
         Waiting: "A backup cannot start yet, or no scheduled one has finished. On a backup's `Ready`, and \
              `BackedUp`."
-            => "Wait. A backup starts when the tenant is neither paused nor Stalled, its control plane is Ready, \
-                and no other backup, restore or \
-                rotation of the encryption key is under way.",
+            => "Wait. A backup starts when the tenant is not paused, its class admits it, its control plane is \
+                Ready, and no other backup, restore or rotation of the encryption key is under way.",
         Overdue: "A scheduled backup is over an hour late, since it cannot start. On `BackedUp`."
             => "Remove the cause that the message gives. The backup then starts by itself.",
         Running: "A backup's Job is running. On a backup's `Ready`."
@@ -298,10 +297,10 @@ reasons! {
                 <namespace>`, or run `sublet restore` again.",
         Verifying: "A Job reads the whole file to restore. A live tenant keeps running. On `Restored`."
             => "Wait. If the message names a cause, such as a missing Secret, remove it.",
-        BackupRefused: "The restore failed [a check](../tenants/backups.md#what-is-checked-first), and nothing was changed. \
-             On `Restored`."
-            => "Check the file's name, its destination, its version and the Secret with its key. Then run `sublet restore` \
-                again, or remove `spec.backups.restore` and add it again.",
+        BackupRefused: "The restore failed [a check](../tenants/backups.md#what-is-checked-first), or the tenant \
+             was paused or Stalled. Nothing was changed. On `Restored`."
+            => "End the pause or the stall, or check the file's name, its destination, its version and the Secret \
+                with its key. Then run `sublet restore` again, or remove `spec.backups.restore` and add it again.",
         Stopping: "The control plane and the syncer stop for a restore. The tenant's pods keep running. On \
              `Restored`."
             => "Wait. If it lasts, look for a pod of the control plane or the syncer that stays Terminating.",

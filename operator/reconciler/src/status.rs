@@ -80,7 +80,7 @@ fn warnings(report: &Report, problems: &[Problem]) -> impl Iterator<Item = Condi
 /// The schedule of backups is not followed then, so the last one's result must not stand.
 fn missed_backups(observed: &Observed<'_>, outcome: &Outcome, decision: &Decision) -> Option<Condition> {
     let state = match outcome {
-        // A tenant that was rolled back is Stalled too, and its features decide as usual.
+        // Most stalls leave the schedule running.
         Outcome::Stalled(_) if decision.conditions.iter().all(|condition| condition.type_ != BACKED_UP) => "Stalled",
         Outcome::Paused => "paused",
         _ => return None,

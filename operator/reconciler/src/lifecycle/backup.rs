@@ -12,6 +12,7 @@ use sublet_core::pod_spec::{default, labels};
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
+use sublet_core::risk::BACKED_UP;
 use sublet_core::schedule::Schedule;
 use sublet_core::sleep::State;
 use sublet_crds::{Conditions, VirtualClusterBackup as Backup, VirtualClusterBackupSpec, VirtualClusterBackupStatus};
@@ -24,7 +25,7 @@ use crate::history::ReadError;
 use crate::kinds::Kind;
 use crate::names::{ETCD_CLIENT_PORT, hostname};
 use crate::observe::Observed;
-use crate::resolve::Config;
+use crate::resolve::{Config, resolve_for_backups};
 use crate::write::{Failure, Write};
 
 const VERB: &str = "backup";
@@ -59,6 +60,15 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     // A Job stays until its backup's status has its result.
     backup_job::prune(&mut decision, observed, &[VERB], open.first().map(|first| job_key(config, first)).as_ref());
     Ok(decision)
+}
+
+/// A stalled tenant goes on serving, so it goes on being backed up. One that sleeps cannot wake for it.
+pub fn while_stalled(observed: &Observed<'_>) -> Result<Decision, ReadError> {
+    let is_awake = !State::current(&observed.cluster).is_resting();
+    match resolve_for_backups(observed) {
+        Some(config) if is_awake && observed.control_plane.set.is_some() => decide(&config, observed),
+        _ => Ok(Decision::default()),
+    }
 }
 
 /// Whether a Job is reading etcd's data, or is about to.
@@ -141,7 +151,7 @@ fn summary(backups: &[Backup], refusal: Option<Problem>) -> Condition {
         Some(Problem { reason: ready.reason.clone(), message: format!("{}: {}", backup.name(), ready.message) })
     });
     let cause = refusal.or(last).unwrap_or_else(|| Reason::Waiting.because("no scheduled backup has finished yet"));
-    Condition::new("BackedUp", cause.reason == Reason::Completed, cause)
+    Condition::new(BACKED_UP, cause.reason == Reason::Completed, cause)
 }
 
 /// The files that expire once `backup` completes. Those of another etcd are not among them: a tenant that was lost and

@@ -3,7 +3,7 @@
 #![expect(clippy::unnecessary_wraps, reason = "every feature has the same signature")]
 
 mod argocd;
-mod backup;
+pub mod backup;
 mod backup_job;
 mod bootstrap;
 mod certificates;
@@ -19,7 +19,7 @@ mod hostnames;
 mod lost_cas;
 pub mod plugins;
 pub mod renewal;
-mod restore;
+pub mod restore;
 pub mod retention;
 pub mod saved_records;
 mod sharing;

@@ -39,7 +39,7 @@ fn spec(config: &Config<'_>, _: &Observed<'_>) -> Result<(), Problem> {
 }
 
 /// A tenant stays with the etcd that has its data.
-fn external_etcd(config: &Config<'_>, observed: &Observed<'_>) -> Result<(), Problem> {
+pub fn external_etcd(config: &Config<'_>, observed: &Observed<'_>) -> Result<(), Problem> {
     let refuse = |why: &str| invalid(format!("spec.controlPlane.storage.external: {why}"));
     let recorded = observed.workloads.as_ref().and_then(EtcdAccount::on);
     if !config.spec.control_plane.storage.external {

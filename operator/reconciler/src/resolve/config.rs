@@ -73,7 +73,8 @@ fn parse_ranges(written: &[String]) -> Vec<IpNet> {
 }
 
 impl<'a> Config<'a> {
-    pub(super) fn new(observed: &'a Observed<'_>) -> Result<Self, Problem> {
+    /// `version` stands for `spec.version`.
+    pub(super) fn new(observed: &'a Observed<'_>, version: Option<&str>) -> Result<Self, Problem> {
         let (cluster, names, spec) = (&observed.cluster, &observed.names, &observed.cluster.spec);
         observed.invalid_spec.as_ref().map_or(Ok(()), |why| Err(invalid(why)))?;
         observed.invalid_class.as_ref().map_or(Ok(()), |why| Err(invalid_class(spec, why)))?;
@@ -101,7 +102,7 @@ impl<'a> Config<'a> {
 
         let (running, storage) = (observed.running(), &spec.control_plane.storage);
         let request = versions::Request {
-            version: spec.version.as_deref(),
+            version,
             class,
             class_name: spec.class_name(),
             running: running.as_ref(),

@@ -8,6 +8,7 @@ pub mod containers;
 pub mod desired;
 pub mod expose;
 mod first_release;
+pub mod inputs;
 pub mod network_policies;
 pub mod plugins;
 mod previous;

@@ -98,7 +98,7 @@ fn deployment(config: &Config<'_>, replicas: &Replicas, plugin: &Plugin, keys: &
         containers: vec![container],
         ..default()
     };
-    let annotations = [(REVISION, revision(plugin)), (INPUTS, hash(&[&json!(keys.data()).to_string()]))];
+    let annotations = [(REVISION, revision(plugin)), (INPUTS, super::inputs::of_keys(keys))];
     let metadata =
         config.template_metadata(PLUGIN).with_labels([(PLUGIN_NAME, &plugin.name)]).with_annotations(annotations);
     let mut selector = config.selector(PLUGIN);

@@ -8,7 +8,6 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
-use sublet_core::names::hash;
 use sublet_core::pod_spec::{self, default, match_labels, strings};
 use sublet_core::quantity::exceeds;
 
@@ -49,7 +48,7 @@ pub fn objects(config: &Config<'_>, observed: &Observed<'_>, replicas: &Replicas
         ),
         ..default()
     };
-    let inputs = hash(&[&json!(files.data).to_string(), &json!(keys.data).to_string()]);
+    let inputs = super::inputs::of_control_plane(&files, &issued.control_plane);
     let mut set = stateful_set(config, observed, replicas, issued, inputs);
     let record = previous::record(config, observed, &set, &files);
     set.metadata = set.metadata.with_annotations(record.as_ref().map(|_| (ATTEMPT, rollback::inputs(observed))));

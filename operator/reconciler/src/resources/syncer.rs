@@ -7,7 +7,6 @@ use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleBinding};
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::kinds::cloud_identity::GRANT;
-use sublet_core::names::hash;
 use sublet_core::plugin;
 use sublet_core::pod_spec::{
     self, container_port, default, env, env_from_field, http_get, match_labels, probe, strings,
@@ -57,7 +56,7 @@ pub fn objects(config: &Config<'_>, replicas: &Replicas, issued: &Issued, settin
 }
 
 fn deployment(config: &Config<'_>, replicas: &Replicas, issued: &Issued, settings: &Settings) -> Deployment {
-    let inputs = hash(&[&json!(issued.syncer.data()).to_string()]);
+    let inputs = super::inputs::of_keys(&issued.syncer);
     let pod_metadata = config.template_metadata(SYNCER).with_annotations([(PAUSED, "false"), (INPUTS, &inputs)]);
     let spec = DeploymentSpec {
         replicas: Some(replicas.syncer),

@@ -164,14 +164,12 @@ async fn a_tenant_that_takes_no_scheduled_backups_is_not_said_to_be_backed_up() 
     let mut host = Host::running(json!({"backups": backups}), json!({})).await;
     host.step_until(|host| !host.api.list(JOB).is_empty()).await;
     host.end_job(0, &outcome(&host));
-    for (spec, why) in
-        [(json!({"controlPlane": {"priorityClassName": "missing"}}), "Stalled"), (json!({"paused": true}), "paused")]
-    {
+    for (spec, why) in [(json!({"className": "missing"}), "Stalled"), (json!({"paused": true}), "paused")] {
         host.run_until("BackedUp", "Completed").await;
         host.edit(spec);
         host.step().await;
         host.assert_condition("BackedUp", "Waiting", why);
         assert_eq!(host.condition("BackedUp")["status"], "False");
-        host.edit(json!({"controlPlane": null, "paused": false}));
+        host.edit(json!({"className": null, "paused": false}));
     }
 }

@@ -9,9 +9,6 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, ContainerStatus, Pod, PodSpec};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-use sublet_core::json::Json;
-use sublet_core::names::hash;
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_crds::{Components, Conditions};
@@ -23,10 +20,10 @@ use crate::observe::Observed;
 use crate::pods::{API_SERVER, ETCD, PodExt, container, is_waiting, terminated};
 use crate::versions::stage::version_in;
 
-/// Annotation on the StatefulSet while there is a record: the [`inputs`] that its template was built from.
+/// Annotation on the StatefulSet while there is a record: a hash of the control plane that is being tried.
 pub const ATTEMPT: &str = "sublet.dev/attempt";
 /// Annotation on a VirtualCluster. A new value has a change that failed tried again.
-const RETRY: &str = "sublet.dev/retry";
+pub const RETRY: &str = "sublet.dev/retry";
 pub const ENTRY: &str = "previous";
 /// A pod whose controller manager keeps exiting is Ready for moments.
 const PROVEN_AFTER: Duration = Duration::from_secs(30);
@@ -55,40 +52,33 @@ pub struct FailedChange {
     pub cause: String,
 }
 
-/// Changes with whatever might make a failed change work.
-pub fn inputs(observed: &Observed<'_>) -> String {
-    let mut spec = json!(observed.cluster.spec);
-    for unrelated in ["backups", "paused", "controlPlane.keyGenerations"] {
-        spec.unset(unrelated);
-    }
-    let class = json!(observed.class.as_ref().map(|class| &class.spec));
-    let retry = observed.cluster.annotation(RETRY).unwrap_or_default();
-    hash(&[&spec.to_string(), &class.to_string(), &observed.install.image, retry])
-}
-
 fn etcd_image(spec: Option<&PodSpec>) -> Option<&str> {
     container(spec, ETCD)?.image.as_deref()
 }
 
 impl Previous {
     /// The record, with the failure of the change if that shows by now. `None` once a newer Kubernetes or etcd is
-    /// `in_use`, since an older one may not read what that wrote, or once the failed change has been edited.
-    pub fn observe(observed: &Observed<'_>, (version, components): &(String, Components)) -> Option<Self> {
+    /// `in_use`, since an older one may not read what that wrote, or once `attempt` is not the one that failed.
+    pub fn observe(
+        observed: &Observed<'_>,
+        (version, components): &(String, Components),
+        attempt: &str,
+    ) -> Option<Self> {
         let record = observed.get::<ConfigMap>(&observed.names.previous())?.data?.remove(ENTRY)?;
         let (mut previous, plane) = (serde_json::from_str::<Self>(&record).ok()?, &observed.control_plane);
-        let (inputs, etcd) = (inputs(observed), etcd_image(Some(&previous.pod)));
+        let etcd = etcd_image(Some(&previous.pod));
         let has_etcd = etcd.zip(components.etcd.as_deref()).is_none_or(|(image, in_use)| image.ends_with(in_use));
         let has_run =
             |pod: &Pod| pod.container_status(ETCD).is_some_and(|etcd| etcd.restart_count > 0 || !is_waiting(etcd));
         if version_in(Some(&previous.pod)) != Some(version) || !has_etcd {
             return None;
         } else if let Some(failure) = &previous.failure {
-            return (failure.inputs == inputs).then_some(previous);
+            return (failure.inputs == attempt).then_some(previous);
         } else if etcd != etcd_image(plane.template()) && current_pods(plane).any(has_run) {
             return None;
         }
-        let cause = failure(observed, previous.since).filter(|_| plane.annotation(ATTEMPT) == Some(&inputs));
-        previous.failure = cause.map(|cause| FailedChange { inputs, cause });
+        let cause = failure(observed, previous.since).filter(|_| plane.annotation(ATTEMPT) == Some(attempt));
+        previous.failure = cause.map(|cause| FailedChange { inputs: attempt.to_owned(), cause });
         Some(previous)
     }
 

@@ -4,8 +4,9 @@ use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::resource::{BACKUP, CONFIG_MAP, JOB, Key, POD};
 
-use super::host::Host;
+use super::host::{Host, install};
 use super::upgrade::end_snapshot;
+use crate::options::Install;
 
 fn exiting(name: &str, exit_code: i32) -> Value {
     let end = json!({"terminated": {"exitCode": exit_code, "message": "unrecognized feature gate: Typo"}});
@@ -59,6 +60,26 @@ async fn a_gate_that_stops_the_api_server_is_rolled_back_until_it_is_corrected()
     assert!(host.pod(0).to_string().contains("Real=true") && has_record(&host));
     pass(&mut host, Duration::from_mins(1)).await;
     assert!(!has_record(&host));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_change_is_tried_again_only_when_it_would_give_another_control_plane() {
+    let mut host = Host::running(json!({}), json!({})).await;
+    host.edit(gates(json!({"Typo": true})));
+    fail_next_pod(&mut host, exiting("kube-apiserver", 1)).await;
+    pass(&mut host, Duration::ZERO).await;
+    let serving = host.pod(0).uid().to_owned();
+
+    host.edit(json!({"controlPlane": {"storage": {"size": "20Gi"}}}));
+    host.edit_class(json!({"limits": {"podBurst": 7}}));
+    host.restart_operator(Install { image: "sublet:next".into(), ..install() });
+    pass(&mut host, Duration::from_mins(1)).await;
+    host.assert_condition("Stalled", "RolledBack", "Typo");
+    assert_eq!((host.pod(0).uid(), host.settings().image.as_str()), (serving.as_str(), "sublet:next"));
+
+    // This changes a file of the API server's, and nothing in its pod.
+    host.edit_class(json!({"podSecurity": "restricted"}));
+    host.step_until(|host| host.pod(0).to_string().contains("Typo=true")).await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -117,20 +117,29 @@ pub fn replica_failure(deployment: &Deployment) -> Option<Problem> {
     Some(Reason::PodRefused.because(failure.message.clone().unwrap_or_default()))
 }
 
+/// Whether no pod of an earlier template is left.
+pub fn is_syncer_rolled_out(observed: &Observed<'_>) -> bool {
+    let status = observed.syncer.as_ref().and_then(|deployment| deployment.status.as_ref());
+    observed.is_syncer_observed() && status.is_none_or(|status| status.updated_replicas == status.replicas)
+}
+
 fn syncer(observed: &Observed<'_>) -> Option<Problem> {
     let (deployment, report) = (observed.syncer.as_ref(), &observed.report);
     if let Some(failure) = deployment.and_then(replica_failure) {
         return Some(failure);
     }
     let mut pods = observed.pods(SYNCER);
-    pods.retain(|pod| !pod.is_terminating());
-    let status = deployment.and_then(|deployment| deployment.status.as_ref());
-    let is_rolled_out =
-        observed.is_syncer_observed() && status.is_none_or(|status| status.updated_replicas == status.replicas);
-    let leader = pods.iter().find(|pod| is_rolled_out && pod.name() == report.pod);
+    pods.retain(|pod| !pod.is_terminating() && !pod.is_finished());
+    let is_led = pods.iter().any(|pod| pod.name() == report.pod && pod.is_ready());
     // A standby that is down keeps nothing from being synced.
-    if !leader.is_some_and(PodExt::is_ready) {
-        return Some(pods.iter().find(|pod| !pod.is_ready()).map_or_else(|| starting("the syncer"), PodExt::problem));
+    if !is_led || !is_syncer_rolled_out(observed) {
+        let problems = pods.iter().filter(|pod| !pod.is_ready()).map(PodExt::problem);
+        let worst = problems.min_by_key(|problem| problem.reason == Reason::Starting);
+        let mut problem = worst.unwrap_or_else(|| starting("the syncer"));
+        if is_led && problem.reason != Reason::Starting {
+            problem.message = format!("a new syncer does not start, so the old one still runs: {}", problem.message);
+        }
+        return Some(problem);
     }
     let renewed = observed.get::<Lease>(&observed.names.report()).and_then(|lease| Some(lease.spec?.renew_time?.0));
     if let Some(renewed) = renewed.filter(|renewed| *renewed < observed.now - LEASE_STALE_AFTER) {

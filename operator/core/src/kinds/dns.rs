@@ -25,6 +25,8 @@ use crate::{access, names, workload};
 const NAMESPACE: &str = "kube-system";
 const NAME: &str = "coredns";
 const ROLE: &str = "system:coredns";
+/// What is recorded of a pod that is Ready with another image than the one in the settings.
+const OUTDATED: &str = "outdated";
 
 /// The name of the Service.
 pub fn key() -> Key {
@@ -41,18 +43,35 @@ pub(super) fn address(cx: &Context<'_>) -> Option<String> {
     Some(cx.get(Side::Host, &cx.copy_address(SERVICE, &key()))?.text("spec.clusterIP").to_owned())
 }
 
-/// Records a DNS pod's problem: null if it is Ready.
+/// Records a DNS pod's problem: null if it is Ready with the image that it should have.
 pub(super) fn observe(cx: &mut Context<'_>, found: &Value) {
     if found.namespace() == NAMESPACE && found.label("k8s-app") == Some("kube-dns") && !workload::is_finished(found) {
-        cx.state(Topic::DnsPods, json!((!found.is_condition_true("Ready")).then(|| workload::pod_problem(found))));
+        let fact = fact(found, &cx.settings.dns_image);
+        cx.state(Topic::DnsPods, fact);
     }
 }
 
-/// Why names do not resolve, according to what [`observe`] has recorded.
+fn fact(pod: &Value, image: &str) -> Value {
+    let is_current = pod.items("spec.containers").iter().any(|container| container.text("image") == image);
+    if pod.is_condition_true("Ready") {
+        return json!((!is_current).then_some(OUTDATED));
+    }
+    let Problem { reason, message } = workload::pod_problem(pod);
+    json!({"reason": reason, "message": message, "current": is_current})
+}
+
+/// Why names do not resolve, or why a new image does not start, according to what [`observe`] has recorded.
 pub fn problem(pods: &[Value]) -> Option<Problem> {
-    let stated = pods.first().and_then(|problem| serde_json::from_value(problem.clone()).ok());
-    (!pods.contains(&Value::Null))
-        .then(|| stated.unwrap_or_else(|| Reason::Starting.because("kube-system/coredns has no pod yet")))
+    let stated = |fact: &Value| serde_json::from_value::<Problem>(fact.clone()).ok();
+    if pods.contains(&Value::Null) {
+        None
+    } else if pods.contains(&json!(OUTDATED)) {
+        let mut of_new = pods.iter().filter(|fact| fact["current"] == true).filter_map(stated);
+        let Problem { reason, message } = of_new.find(|problem| problem.reason != Reason::Starting)?;
+        Some(Problem { reason, message: format!("a new CoreDNS does not start, so the old one still runs: {message}") })
+    } else {
+        pods.first().and_then(stated).or_else(|| Some(Reason::Starting.because("kube-system/coredns has no pod yet")))
+    }
 }
 
 fn labels() -> Labels {
@@ -212,6 +231,25 @@ mod tests {
             merge(world.objects.get_mut(&place).unwrap(), &patch);
         }
         world.objects[&place].clone()
+    }
+
+    #[test]
+    fn an_image_that_does_not_start_is_reported_although_an_old_pod_serves() {
+        let dns = |image: &str, status: &Value| {
+            fact(&json!({"spec": {"containers": [{"image": image}]}, "status": status}), "new")
+        };
+        let ready = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+        let waiting = json!({"reason": "ErrImagePull", "message": "not found"});
+        let not_pulled = json!({"containerStatuses": [{"state": {"waiting": waiting}}]});
+
+        let Problem { reason, message } = problem(&[dns("old", &ready), dns("new", &not_pulled)]).unwrap();
+        assert_eq!(reason, Reason::ImagePullFailed);
+        assert!(message.contains("the old one still runs") && message.contains("not found"), "{message}");
+        assert_eq!(problem(&[dns("old", &not_pulled)]).unwrap().reason, Reason::ImagePullFailed);
+
+        assert_eq!(problem(&[dns("old", &ready), dns("new", &json!({}))]), None);
+        assert_eq!(problem(&[dns("old", &ready), dns("old", &not_pulled)]), None);
+        assert_eq!(problem(&[dns("new", &ready), dns("new", &not_pulled)]), None);
     }
 
     #[test]

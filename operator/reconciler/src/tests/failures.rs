@@ -5,7 +5,8 @@ use sublet_core::json::Json;
 use sublet_core::reason::Reason;
 use sublet_core::report::Report;
 use sublet_core::resource::{
-    BACKUP, CLASS, CONFIG_MAP, DAEMON_SET, EVENT, JOB, NAMESPACE, NETWORK_POLICY, PVC, SECRET, SERVICE, STATEFUL_SET,
+    BACKUP, CLASS, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, EVENT, JOB, NAMESPACE, NETWORK_POLICY, POD, PVC, SECRET,
+    SERVICE, STATEFUL_SET,
 };
 use sublet_runtime::queue::Next;
 
@@ -174,4 +175,26 @@ async fn a_tenant_that_takes_no_scheduled_backups_is_not_said_to_be_backed_up() 
         assert_eq!(host.condition("BackedUp")["status"], "False");
         host.edit(json!({"controlPlane": null, "paused": false}));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_syncer_that_does_not_start_is_reported_with_its_cause_and_the_control_plane_is_left_alone() {
+    let mut host = Host::running(json!({}), json!({})).await;
+    let before = host.set();
+    host.edit_class(json!({"sync": {"resources": {"requests": {"cpu": "1000"}}}}));
+    host.reconcile().await;
+    let syncer = host.syncer();
+    let mut pod = syncer.at("spec.template").clone();
+    // One that is merely starting comes first by name, and must not hide the cause.
+    host.api.put(&POD.at("sublet-system", "syncer-a"), pod.clone());
+    pod.set("status.conditions", json!([{"type": "PodScheduled", "status": "False", "message": "Insufficient cpu"}]));
+    host.api.put(&POD.at("sublet-system", "syncer-b"), pod);
+    let status = json!({"observedGeneration": syncer.int("metadata.generation"), "replicas": 3, "updatedReplicas": 2});
+    host.api.put(&DEPLOYMENT.of(&syncer), json!({"status": status}));
+    host.now += Duration::from_mins(1);
+    host.reconcile().await;
+    for type_ in ["Ready", "SyncerReady"] {
+        host.assert_condition(type_, "Unschedulable", "the old one still runs: pod syncer-b: Insufficient cpu");
+    }
+    assert_eq!(host.set(), before);
 }

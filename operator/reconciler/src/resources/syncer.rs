@@ -2,7 +2,9 @@
 
 use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec};
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{ConfigMap, Container, PodSpec, Service, ServiceAccount, ServiceSpec};
+use k8s_openapi::api::core::v1::{
+    Affinity, ConfigMap, Container, PodAntiAffinity, PodSpec, Service, ServiceAccount, ServiceSpec,
+};
 use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleBinding};
 use serde_json::{Value, json};
 use sublet_core::json::Json;
@@ -59,6 +61,8 @@ pub fn objects(config: &Config<'_>, replicas: &Replicas, issued: &Issued, settin
 fn deployment(config: &Config<'_>, replicas: &Replicas, issued: &Issued, settings: &Settings) -> Deployment {
     let inputs = hash(&[&json!(issued.syncer.data()).to_string()]);
     let pod_metadata = config.template_metadata(SYNCER).with_annotations([(PAUSED, "false"), (INPUTS, &inputs)]);
+    // The default strategy rounds `maxUnavailable` down to 0 for up to three replicas, and the settings are in the
+    // template. So an old pod runs unchanged until a new one has read its own settings and keys.
     let spec = DeploymentSpec {
         replicas: Some(replicas.syncer),
         revision_history_limit: Some(0),
@@ -99,12 +103,26 @@ fn pod(config: &Config<'_>, settings: &Settings) -> PodSpec {
         image_pull_secrets: Some(install.pull_secrets()),
         priority_class_name: placement.priority_class_name.clone(),
         tolerations: Some(placement.tolerations.clone()).filter(|tolerations| !tolerations.is_empty()),
-        affinity: node_affinity(&config.syncer_nodes),
+        affinity: affinity(config),
         topology_spread_constraints: (config.replicas > 1).then(|| spread(config, SYNCER, "ScheduleAnyway")),
         containers: vec![container],
         volumes: Some(vec![secret_volume("keys", id)]),
         ..default()
     }
+}
+
+/// Replicas only prefer to be apart, so that a full node holds up no drain and no rollout. The topology spread
+/// constraints are not enough: the scheduler ignores both on a node that has no zone.
+fn affinity(config: &Config<'_>) -> Option<Affinity> {
+    let nodes = node_affinity(&config.syncer_nodes);
+    if config.replicas == 1 {
+        return nodes;
+    }
+    let mut term = pod_spec::preference(pod_spec::HOSTNAME, config.selector(SYNCER));
+    // The pods that a rollout is about to remove must not push the new ones together.
+    term.pod_affinity_term.match_label_keys = Some(strings(&["pod-template-hash"]));
+    let apart = PodAntiAffinity { preferred_during_scheduling_ignored_during_execution: Some(vec![term]), ..default() };
+    Some(Affinity { pod_anti_affinity: Some(apart), ..nodes.unwrap_or_default() })
 }
 
 /// The settings in a syncer's Deployment, as JSON because they may be of an earlier release.

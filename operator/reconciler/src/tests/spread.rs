@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use sublet_core::json::Json;
 use sublet_core::resource::{Address, NODE, POD, PV, PVC};
 
 use super::etcd::replicated;
@@ -71,4 +72,52 @@ async fn no_member_is_evicted_that_could_not_start_elsewhere() {
             "{index}"
         );
     }
+}
+
+/// The members are spread, and both syncers are on the node `a`. Returns the leader and the standby too.
+async fn colocated_syncers() -> (Host, [Address; 2]) {
+    let host = colocated().await;
+    host.api.put(&POD.keyed(&host.names.pod(2)), json!({"spec": {"nodeName": "c"}}));
+    let leader = host.api.list(POD).into_iter().find(|pod| pod.name().starts_with("syncer-")).unwrap();
+    let pods = [POD.of(&leader), POD.at("sublet-system", "standby")];
+    let mut standby = host.syncer().at("spec.template").clone();
+    standby.set("status", leader["status"].clone());
+    host.api.put(&pods[1], standby);
+    for pod in &pods {
+        host.api.put(pod, json!({"metadata": {"creationTimestamp": host.now}, "spec": {"nodeName": "a"}}));
+    }
+    (host, pods)
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_two_syncers_on_one_node_the_standby_is_evicted() {
+    let (mut host, [leader, standby]) = colocated_syncers().await;
+    host.reconcile().await;
+    host.assert_condition("HighlyAvailable", "Colocated", "the node a would stop syncing");
+    assert!(evicted(&mut host).await.is_empty());
+    assert_eq!([leader, standby].map(|pod| host.api.get(&pod).is_some()), [true, false]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_syncer_is_evicted_during_a_drain_or_without_another_node() {
+    let cordoned = json!({"spec": {"unschedulable": true}});
+    let full = json!({"status": {"allocatable": {"pods": "1"}}});
+    for (nodes, fields) in [(vec!["a"], &cordoned), (vec!["b"], &cordoned), (vec!["b", "c"], &full)] {
+        let (mut host, pods) = colocated_syncers().await;
+        for node in &nodes {
+            host.api.put(&NODE.at("", node), fields.clone());
+        }
+        assert!(evicted(&mut host).await.is_empty());
+        assert!(pods.iter().all(|pod| host.api.get(pod).is_some()), "{nodes:?}");
+        assert_eq!(host.reason("HighlyAvailable"), "Colocated");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_whose_standby_syncer_is_down_is_ready_but_not_highly_available() {
+    let (host, [_, standby]) = colocated_syncers().await;
+    host.api.put(&standby, json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}}));
+    host.reconcile().await;
+    host.assert_condition("HighlyAvailable", "Degraded", "1 of 2 syncers serve; pod standby");
+    assert_eq!(host.reason("Ready"), "Ready");
 }

@@ -111,6 +111,7 @@ impl Plan {
         let config = resolve(observed)
             .inspect_err(|_| self.decision.include(lifecycle::renewal::decide(observed)))
             .map_err(Outcome::Stalled)?;
+        let config = resources::attempt::recall(config, observed);
         self.is_admitted = true;
         let queued = observed.history.current.queued;
         if queued == Some(Limit::Start) {

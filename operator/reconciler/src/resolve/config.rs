@@ -39,6 +39,8 @@ pub struct Config<'a> {
     pub stage: Stage,
     /// The versions that have served.
     pub in_use: (String, Components),
+    /// A hash of the control plane that is asked for. `resources::attempt::recall` sets it, and `previous`.
+    pub attempt: String,
     /// While a change to the control plane's pods is unproven, or has failed.
     pub previous: Option<Previous>,
     /// As many as the spec asks for, unless that was part of a change that failed.
@@ -113,12 +115,7 @@ impl<'a> Config<'a> {
         let upgrade = Upgrade { cluster, images: &class.images, versions: &versions, plane: &observed.control_plane };
         let stage = upgrade.stage(observed.now);
         let in_use = upgrade.in_use(&stage);
-        let previous = Previous::observe(observed, &in_use);
-        let replicas = match &previous {
-            Some(Previous { failure: Some(_), replicas, .. }) => *replicas,
-            _ if spec.control_plane.replicas > Some(1) => MAX_REPLICAS,
-            _ => 1,
-        };
+        let replicas = if spec.control_plane.replicas > Some(1) { MAX_REPLICAS } else { 1 };
 
         let too_old =
             || Reason::HostTooOld.because("the host has no ServiceCIDR: it must run Kubernetes 1.33 or later");
@@ -132,7 +129,8 @@ impl<'a> Config<'a> {
             spec,
             class,
             in_use,
-            previous,
+            attempt: String::new(),
+            previous: None,
             versions,
             stage,
             replicas,

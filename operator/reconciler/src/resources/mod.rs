@@ -1,5 +1,6 @@
 //! Everything that the operator keeps on the host for one tenant, as pure functions of its [`Config`].
 
+pub mod attempt;
 mod audit_policy;
 pub mod backup_job;
 pub mod backup_login;

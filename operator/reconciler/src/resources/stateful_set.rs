@@ -20,7 +20,7 @@ use crate::control_plane::{AWAITED, MEMBERS, members_data};
 use crate::names::{CONTROL_PLANE, INPUTS};
 use crate::observe::Observed;
 use crate::resolve::Config;
-use crate::rollback::{self, ATTEMPT};
+use crate::rollback::ATTEMPT;
 use crate::versions::{COMPONENTS, VERSION};
 
 /// Five times etcd's quota of 2 GiB. A restore holds the old data, the snapshot and the new data at once, and the rest
@@ -51,7 +51,7 @@ pub fn objects(config: &Config<'_>, observed: &Observed<'_>, replicas: &Replicas
     let inputs = super::inputs::of_control_plane(&files, &issued.control_plane);
     let mut set = stateful_set(config, observed, replicas, issued, inputs);
     let record = previous::record(config, observed, &set, &files);
-    set.metadata = set.metadata.with_annotations(record.as_ref().map(|_| (ATTEMPT, rollback::inputs(observed))));
+    set.metadata = set.metadata.with_annotations(record.as_ref().map(|_| (ATTEMPT, &config.attempt)));
     groups.push(record.into_iter().chain([Desired::of(&keys), Desired::of(&files), Desired::of(&set)]).collect());
     groups
 }
@@ -125,7 +125,7 @@ fn awaited(config: &Config<'_>, replicas: &Replicas) -> Option<String> {
     is_scaling.then(|| format!("the number of the control plane's replicas is going to {wanted}"))
 }
 
-fn pod(config: &Config<'_>, observed: &Observed<'_>, replicas: &Replicas, issued: &Issued) -> PodSpec {
+pub(super) fn pod(config: &Config<'_>, observed: &Observed<'_>, replicas: &Replicas, issued: &Issued) -> PodSpec {
     let (own, class) = (&config.spec.control_plane, &config.class.control_plane);
     let mut tolerations = own.tolerations.clone();
     for toleration in &class.tolerations {

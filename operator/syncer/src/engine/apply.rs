@@ -12,11 +12,11 @@ use sublet_runtime::api::Error;
 use sublet_runtime::metrics::{self, IntCounterVec};
 use sublet_runtime::queue::Next;
 
-use super::Engine;
 use super::graph::Task;
 use super::repeats::Advice;
 use super::reverts::{Applied, leaves};
 use super::view::Pass;
+use super::{Engine, namespaces};
 
 static WRITES: LazyLock<IntCounterVec> = LazyLock::new(|| {
     metrics::counter("sublet_syncer_writes_total", "Writes that an API server took.", &["side", "kind"])
@@ -159,7 +159,12 @@ impl Engine<'_> {
             Err(Error::Refused { status, .. }) if status["reason"] == "AlreadyExists" => return Ok(None),
             Err(error) => error,
         };
-        if error.is_transient() || matches!(error.code(), Some(404 | 409)) {
+        let lacks_namespace = *side == Side::Tenant && namespaces::is_deleted(&error);
+        // An Event's object goes with the namespace. Anything else may be wanted in the next namespace of that name.
+        if lacks_namespace && address.resource == EVENT {
+            return Ok(None);
+        }
+        if lacks_namespace || error.is_transient() || matches!(error.code(), Some(404 | 409)) {
             tracing::debug!(side = side.name(), %address, %error, "a write will be tried again");
             // It holds one of the few workers, which slows all writes to a server that is shedding load.
             tokio::time::sleep(error.retry_after().min(LONGEST_RETRY_AFTER)).await;

@@ -4,6 +4,7 @@ mod apply;
 mod backlog;
 mod graph;
 mod limits;
+mod namespaces;
 mod repeats;
 mod reverts;
 mod view;

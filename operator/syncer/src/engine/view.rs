@@ -10,8 +10,8 @@ use sublet_core::resource::{Address, Keep, Key, Resource};
 use sublet_core::sync::{Context, Plan, Side, Topic, View};
 use sublet_runtime::api::{Error, Result};
 
-use super::Engine;
 use super::graph::{Read, Task};
+use super::{Engine, namespaces};
 
 /// No plan needs this many rounds of fetches, each depending on the last.
 const MAX_ROUNDS: usize = 8;
@@ -83,7 +83,15 @@ impl<'a> Pass<'a> {
         let api = self.engine.link.api(*side);
         let Some(body) = body else { return api.get(address).await };
         let answer = api.create(address, body).await.inspect_err(|error| {
-            tracing::warn!(%address, %error, "the tenant did not grant a request");
+            // The pod that needs the token is about to be deleted, which has it planned again.
+            if namespaces::is_deleted(error) {
+                return;
+            }
+            if matches!(error.code(), Some(404 | 409)) {
+                tracing::debug!(%address, %error, "a request names an object that is gone");
+            } else {
+                tracing::warn!(%address, %error, "the tenant did not grant a request");
+            }
             self.notes.lock().unanswered = true;
         });
         Ok(answer.ok())

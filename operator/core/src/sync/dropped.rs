@@ -1,4 +1,4 @@
-//! Finds the fields that the host dropped from a new copy, as an API server does while their feature gate is off.
+//! Finds the fields that the host dropped from a copy or a patch, as an API server does while their feature gate is off.
 //!
 //! Defaults and mutating admission add fields, change values and insert list items. So no values or positions are
 //! compared: a field is dropped if the original and the request have it, and no item of what the host stored does.
@@ -15,7 +15,7 @@ use crate::resource::Resource;
 /// A service mesh replaces one kind of probe with another that has the same effect.
 const PROBE_HANDLERS: [&str; 4] = ["exec", "grpc", "httpGet", "tcpSocket"];
 
-/// The Event for `original`, if the host has `stored` less of its spec than was `sent`.
+/// The Event for `original`, if the host has `stored` less of its spec than was `sent`, whole or as a patch.
 pub fn event(resource: Resource, original: &Value, sent: &Value, stored: &Value, now: Timestamp) -> Option<Value> {
     let lost = lost_under("spec", &[original], &[sent], &[stored]);
     if lost.is_empty() || stored.has(UNREADABLE) {
@@ -86,6 +86,22 @@ mod tests {
         let stored = json!({"containers": [{"name": "proxy"}, {"name": "main", "lifecycle": {}}]});
         let message = told(&sent, &sent, &stored).unwrap();
         assert!(message.contains("dropped spec.containers.lifecycle.stopSignal, spec.hostUsers from"), "{message}");
+    }
+
+    #[test]
+    fn a_field_that_the_host_drops_from_a_patch_is_named() {
+        let original = json!({"ports": [{"port": 80}], "trafficDistribution": "PreferSameNode"});
+        let patch = json!({"trafficDistribution": "PreferSameNode"});
+        let message = told(&original, &patch, &json!({"ports": [{"port": 80}]})).unwrap();
+        assert!(message.contains("dropped spec.trafficDistribution from"), "{message}");
+    }
+
+    #[test]
+    fn a_patch_that_removes_a_field_or_has_a_quantity_rewritten_gives_no_event() {
+        let sized = |size: &str| json!({"requests": {"storage": size}});
+        let original = json!({"resources": sized("1024Mi"), "volumeName": "own", "volumeAttributesClassName": "fast"});
+        let patch = json!({"resources": sized("1024Mi"), "volumeAttributesClassName": null});
+        assert_eq!(told(&original, &patch, &json!({"resources": sized("1Gi"), "volumeMode": "Filesystem"})), None);
     }
 
     #[test]

@@ -34,6 +34,12 @@ enum Setback {
     },
 }
 
+/// Whether a patch has left the object as it was.
+fn is_futile(verb: &Verb, reply: &Value) -> bool {
+    let version = "metadata.resourceVersion";
+    matches!(verb, Verb::Merge(patch) if patch.at(version) == reply.at(version))
+}
+
 impl Engine<'_> {
     #[tracing::instrument(name = "plan", skip_all, fields(kind = self.kinds[task.kind()].name, key = %task.key()))]
     pub(super) async fn reconcile(&self, task: &Task) -> Next {
@@ -54,9 +60,9 @@ impl Engine<'_> {
         let mut plan = pass.plan_fully(&kind.plan).await?;
         self.graph.state(task, std::mem::take(&mut plan.facts));
         let mut failed = pass.went_unanswered();
-        let mut applied = Vec::new();
+        let (mut applied, mut not_honored) = (Vec::new(), Vec::new());
         for chain in &plan.chains {
-            let Err(setback) = self.apply_chain(task, chain, &mut applied).await else { continue };
+            let Err(setback) = self.apply_chain(task, chain, &mut applied, &mut not_honored).await else { continue };
             let (reason, message) = match setback {
                 Setback::Passing => {
                     failed = true;
@@ -73,22 +79,25 @@ impl Engine<'_> {
             };
             let report = pass.plan_fully(|cx, key| kind.report(cx, key, reason, &message)).await?;
             for chain in &report.chains {
-                let _ = self.apply_chain(task, chain, &mut Vec::new()).await;
+                let _ = self.apply_chain(task, chain, &mut Vec::new(), &mut not_honored).await;
             }
             plan.events.extend(report.events);
         }
         let reverted = self.graph.memory(task, |memory| memory.reverts.note(&plan, &applied, Timestamp::now()));
         plan.events.extend(reverted);
-        plan.events.extend(applied.iter().filter_map(|(action, reply)| self.dropped_fields(action, reply.as_ref()?)));
+        plan.events.extend(not_honored);
         self.send_events(task, plan.events).await;
         Ok(if failed { Next::Retry } else { plan.wake_after.map_or(Next::Rest, Next::After) })
     }
 
-    /// The Event for an original whose copy the host has just created without some of its fields.
+    /// The Event for an original whose copy the host has just created or patched without some of its fields.
     fn dropped_fields(&self, action: &Action, stored: &Value) -> Option<Value> {
-        let (Side::Host, Verb::Create(sent)) = (action.side, &action.verb) else { return None };
+        let (Side::Host, Verb::Create(sent) | Verb::Merge(sent) | Verb::MergeLists(sent)) = (action.side, &action.verb)
+        else {
+            return None;
+        };
         let resource = action.address.resource;
-        let key = copy::original_key(sent).filter(|_| sent.has("spec") && copy::is_copy(resource, sent))?;
+        let key = copy::original_key(stored).filter(|_| sent.has("spec") && copy::is_copy(resource, stored))?;
         let original = self.cached(Side::Tenant, &resource.keyed(&key))?;
         dropped::event(resource, &original, sent, stored, Timestamp::now())
     }
@@ -108,15 +117,18 @@ impl Engine<'_> {
         task: &Task,
         chain: &'p [Action],
         applied: &mut Vec<Applied<'p>>,
+        not_honored: &mut Vec<Value>,
     ) -> Result<(), Setback> {
         for action in chain {
-            let changed = self.apply(task, action).await?;
-            applied.push((action, changed));
+            let reply = self.apply(task, action).await?;
+            // A patch that changed nothing counts too: the host may have dropped all of it.
+            not_honored.extend(reply.as_ref().and_then(|stored| self.dropped_fields(action, stored)));
+            applied.push((action, reply.filter(|reply| !is_futile(&action.verb, reply))));
         }
         Ok(())
     }
 
-    /// Returns the API server's reply, unless the write changed nothing.
+    /// Returns the API server's reply, unless there was nothing to write.
     async fn apply(&self, task: &Task, Action { side, address, verb }: &Action) -> Result<Option<Value>, Setback> {
         if *side == Side::Host {
             self.admit(address, verb).await.map_err(|cause| Setback::Refused(Side::Host, cause))?;
@@ -151,9 +163,7 @@ impl Engine<'_> {
             Ok(reply) => {
                 WRITES.with_label_values(&[side.name(), address.resource.kind]).inc();
                 self.cache(*side, address.resource).into_iter().for_each(|(_, _, cache)| cache.remember(reply.clone()));
-                let version = "metadata.resourceVersion";
-                let is_futile = matches!(verb, Verb::Merge(patch) if patch.at(version) == reply.at(version));
-                return Ok((!is_futile).then_some(reply));
+                return Ok(Some(reply));
             }
             // The watch will deliver the change.
             Err(Error::Refused { status, .. }) if status["reason"] == "AlreadyExists" => return Ok(None),

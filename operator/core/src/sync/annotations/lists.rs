@@ -162,8 +162,15 @@ pub const READ_BY_NODES: &str = "cdi.k8s.io/* cni.projectcalico.org/* cpu-load-b
     irq-load-balancing.crio.io k8s.ovn.org/* k8s.v1.cni.cncf.io/networks karpenter.sh/do-not-evict ovn.kubernetes.io/* \
     policy.cilium.io/* service.beta.openshift.io/* service.cilium.io/* v1.multus-cni.io/* vpc.amazonaws.com/*";
 
-/// What provisioners and other storage controllers of a host read from a PVC or a VolumeSnapshot. Their author is told
-/// that they are dropped. A PVC's own plan obeys or reports the two that Kubernetes reads.
+/// What provisioners and other storage controllers of a host read from a PVC or a VolumeSnapshot. None of these may be
+/// inert or in [`READ_IN_TENANT`], or its author would not be told that it is dropped.
 pub const READ_BY_PROVISIONERS: &str = "cinder.csi.openstack.org/* csi.hpe.com/* csi.vsphere.volume-requested-topology \
     ebs.csi.aws.com/* everest.io/* keyrotation.csiaddons.openshift.io/* px/* reclaimspace.csiaddons.openshift.io/* \
     resize.topolvm.io/* trident.netapp.io/* volumeType";
+
+/// What Kubernetes, and the operators and backup tools that run in a tenant, keep on a PVC or a VolumeSnapshot. Any
+/// other annotation that is dropped from one is reported. A PVC's own plan obeys or reports the two that Kubernetes
+/// provisions by.
+pub const READ_IN_TENANT: &str = "backup.velero.io/* cnpg.io/* k8up.io/* pv.kubernetes.io/* \
+    snapshot.storage.kubernetes.io/* strimzi.io/* velero.io/* volume.alpha.kubernetes.io/* volume.beta.kubernetes.io/* \
+    volume.kubernetes.io/*";

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use k8s_openapi::api::admissionregistration::v1::{Validation, Variable};
-use lists::{INERT, READ_BY_NODES, READ_BY_PROVISIONERS, READ_FROM_BACKENDS, SAFE};
+use lists::{INERT, READ_BY_NODES, READ_FROM_BACKENDS, READ_IN_TENANT, SAFE};
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
@@ -23,6 +23,10 @@ use crate::settings::Settings;
 
 const REMEDY: &str = "The host's admin can list it in the VirtualClusterClass: in sync.allowedAnnotations to pass it to \
                       the host, or in sync.ignoredAnnotations if it means nothing there";
+
+/// CEL for the value of the annotation `key`, and for whether this request adds it.
+const VALUE: &str = "object.metadata.annotations[key]";
+const IS_NEW: &str = "(oldObject == null || !oldObject.metadata.?annotations[?key].hasValue())";
 
 /// Each safe key, and what its value must match.
 static RULES: LazyLock<Vec<(String, Option<&str>)>> = LazyLock::new(|| {
@@ -83,14 +87,15 @@ pub(crate) fn warn_of_dropped(cx: &mut Context<'_>, resource: Resource, original
     warn_of(cx, resource, original, |key| is_listed(READ_BY_NODES, key));
 }
 
-/// [`warn_of_dropped`] for a PVC or a VolumeSnapshot. A template in the parameters of the host's `class` can read any
-/// annotation, in the form of the CSI provisioner or of the NFS one.
+/// [`warn_of_dropped`] for a PVC or a VolumeSnapshot. The host's provisioner may read any annotation, so all count but
+/// those of the tenant's own tools. These count too if a template in the parameters of the host's `class` reads them,
+/// in the form of the CSI provisioner or of the NFS one.
 pub(crate) fn warn_of_dropped_from_storage(cx: &mut Context<'_>, resource: Resource, original: &Value, class: &Value) {
     let is_in_template = |key: &str| {
         let forms = [format!("annotations['{key}']"), format!("annotations.{key}}}")];
         class.entries("parameters").any(|(_, value)| forms.iter().any(|form| value.text("").contains(form.as_str())))
     };
-    warn_of(cx, resource, original, |key| is_listed(READ_BY_PROVISIONERS, key) || is_in_template(key));
+    warn_of(cx, resource, original, |key| !is_listed(READ_IN_TENANT, key) || is_in_template(key));
 }
 
 fn warn_of(cx: &mut Context<'_>, resource: Resource, original: &Value, is_read: impl Fn(&str) -> bool) {
@@ -164,49 +169,51 @@ fn matches_any<'a>(patterns: impl Iterator<Item = &'a str>) -> String {
     format!("key in {} || {}.exists(prefix, key.startsWith(prefix))", json!(exact), json!(prefixes))
 }
 
-/// The validation of an admission policy that refuses what [`vet`] would. `was_served` is CEL that tells whether
-/// `oldObject` was exposed in the same way: it may keep the annotations that it had.
-pub fn validation(settings: &Settings, was_served: &str) -> (Variable, Validation) {
-    let value = "object.metadata.annotations[key]";
+/// CEL that is true if the annotation `key` is passed or inert: the opposite of [`is_unvouched`].
+fn vouched(settings: &Settings) -> String {
     let free = RULES.iter().filter(|(_, pattern)| pattern.is_none()).map(|(name, _)| name.as_str());
-    let mut vouched = vec![
+    let mut tests = vec![
         matches_any(free.chain(settings.allowed_annotations.iter().map(String::as_str)).chain(ignored(settings))),
         format!(
             "{}.exists(domain, key.startsWith(domain + '/') || key.contains('.' + domain + '/'))",
             json!(RESERVED_DOMAINS)
         ),
-        format!("oldObject != null && ({was_served}) && oldObject.metadata.?annotations[?key] == optional.of({value})"),
     ];
-    vouched.extend(RULES.iter().filter_map(|(name, pattern)| {
-        Some(format!("key == {} && {value}.matches({})", json!(name), json!((*pattern)?)))
+    tests.extend(RULES.iter().filter_map(|(name, pattern)| {
+        Some(format!("key == {} && {VALUE}.matches({})", json!(name), json!((*pattern)?)))
     }));
-    let refused = format!("object.metadata.?annotations.orValue({{}}).filter(key, !({}))", vouched.join(" || "));
-    let [before, after] = refusal().map(|text| json!(text));
-    let message = format!("{before} + variables.refused.map(key, string(key)).join(', ') + {after}");
-    let (expression, message_expression) = ("size(variables.refused) == 0".into(), Some(message));
+    tests.join(" || ")
+}
+
+/// The variable `name`, with each annotation's `key` for which the CEL `test` is true, and a validation that fails
+/// unless there is none. Its message has the keys between the two `texts`.
+fn none_where(name: &str, test: &str, texts: [String; 2]) -> (Variable, Validation) {
+    let keys = format!("object.metadata.?annotations.orValue({{}}).filter(key, {test})");
+    let [before, after] = texts.map(|text| json!(text));
+    let message = format!("{before} + variables.{name}.map(key, string(key)).join(', ') + {after}");
+    let (expression, message_expression) = (format!("size(variables.{name}) == 0"), Some(message));
     (
-        Variable { name: "refused".into(), expression: refused },
+        Variable { name: name.into(), expression: keys },
         Validation { expression, message_expression, ..Validation::default() },
     )
 }
 
+/// The validation of an admission policy that refuses what [`vet`] would. `was_served` is CEL that tells whether
+/// `oldObject` was exposed in the same way: it may keep the annotations that it had.
+pub fn validation(settings: &Settings, was_served: &str) -> (Variable, Validation) {
+    let kept =
+        format!("oldObject != null && ({was_served}) && oldObject.metadata.?annotations[?key] == optional.of({VALUE})");
+    none_where("refused", &format!("!({} || {kept})", vouched(settings)), refusal())
+}
+
 /// The validation of an admission policy that warns when an annotation of `list` is written that will be dropped.
 pub(crate) fn warning(settings: &Settings, list: &str) -> (Variable, Validation) {
-    let listed = settings.allowed_annotations.iter().chain(&settings.ignored_annotations).map(String::as_str);
-    let mut tests = vec![
-        format!("({})", matches_any(list.split_whitespace())),
-        "(oldObject == null || !oldObject.metadata.?annotations[?key].hasValue())".to_owned(),
-    ];
-    tests.extend(listed.map(|pattern| match pattern.strip_suffix('*') {
-        Some(prefix) => format!("!key.startsWith({})", json!(prefix)),
-        None => format!("key != {}", json!(pattern)),
-    }));
-    let unpassed = format!("object.metadata.?annotations.orValue({{}}).filter(key, {})", tests.join(" && "));
-    let [before, after] = dropped().map(|text| json!(text));
-    let message = format!("{before} + variables.dropped.map(key, string(key)).join(', ') + {after}");
-    let (expression, message_expression) = ("size(variables.dropped) == 0".into(), Some(message));
-    (
-        Variable { name: "dropped".into(), expression: unpassed },
-        Validation { expression, message_expression, ..Validation::default() },
-    )
+    let listed = matches_any(settings.allowed_annotations.iter().map(String::as_str).chain(ignored(settings)));
+    none_where("dropped", &format!("({}) && {IS_NEW} && !({listed})", matches_any(list.split_whitespace())), dropped())
+}
+
+/// [`warning`] for a PVC or a VolumeSnapshot, of every annotation but those of the tenant's own tools.
+pub(crate) fn storage_warning(settings: &Settings) -> (Variable, Validation) {
+    let own = matches_any(READ_IN_TENANT.split_whitespace());
+    none_where("dropped", &format!("{IS_NEW} && !({own} || {})", vouched(settings)), dropped())
 }

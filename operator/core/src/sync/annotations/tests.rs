@@ -100,3 +100,21 @@ fn an_annotation_that_only_a_node_could_obey_is_reported_until_the_class_lists_i
     world.settings.allowed_annotations.push(NETWORKS.into());
     assert_eq!(told(&world), "");
 }
+
+#[test]
+fn every_annotation_that_storage_loses_is_reported_unless_it_is_for_the_tenants_own_tools() {
+    let is_reported = |world: &World, key: &str| {
+        let mut cx = world.context();
+        warn_of_dropped_from_storage(&mut cx, INGRESS, &ingress(&json!({key: "x"})), &Value::Null);
+        cx.plan.events.iter().any(|event| event.text("message").contains(key))
+    };
+    let mut world = World::new();
+    for pattern in lists::READ_BY_PROVISIONERS.split_whitespace().chain(["unknown.example.com/tier"]) {
+        assert!(is_reported(&world, &pattern.replace('*', "a")), "{pattern}");
+    }
+    for key in ["pv.kubernetes.io/bind-completed", "cnpg.io/nodeSerial", "meta.helm.sh/release-name", "helm.sh/hook"] {
+        assert!(!is_reported(&world, key), "{key}");
+    }
+    world.settings.ignored_annotations.push("unknown.example.com/*".into());
+    assert!(!is_reported(&world, "unknown.example.com/tier"));
+}

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::DeleteOptions;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -12,6 +13,8 @@ pub use crate::deprecated::eviction::{is_deluded, is_underrated};
 use crate::json::{Json, without_nulls};
 use crate::kinds::{pdb, pod};
 use crate::names;
+use crate::reason::Reason;
+use crate::report::Report;
 use crate::resource::Key;
 use crate::sync::copy::{is_copy_of, original_key};
 
@@ -20,6 +23,10 @@ mod tests;
 
 /// How long a control plane waits for its tenant's pods to leave its node, when none has left meanwhile.
 const CONTROL_PLANE_TIMEOUT: Duration = Duration::from_mins(2);
+/// A syncer that has not renewed its Lease for this long has stopped syncing.
+const SYNCER_LEASE: Duration = Duration::from_secs(13);
+/// How long pods are held for a PDB that the host may not know of. A broken tenant must not block a drain for ever.
+const STALE_MIRRORS_TIMEOUT: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ruling {
@@ -129,6 +136,29 @@ pub fn rule_without_mirror(answer: Answer, pdb: &Key) -> Ruling {
         }
         answer => rule(answer, &[pdb.to_string()], true),
     }
+}
+
+/// Whether the syncer was following the tenant for as long as its API answered, so that every PDB has its mirror.
+/// `renewed` is when the holder of the syncer's Lease last renewed it.
+pub fn mirrors_are_current(report: &Report, renewed: Option<Timestamp>, now: Timestamp) -> bool {
+    let saw_api_stop = report.problem.as_ref().is_some_and(|problem| problem.reason == Reason::TenantUnreachable);
+    !report.missed_changes && (saw_api_stop || renewed.is_some_and(|renewed| renewed > now - SYNCER_LEASE))
+}
+
+/// The refusal for a tenant that has been unable to decide for `unfit_for`, and whose mirrors are not current. It is
+/// not by a PDB, so that the hold is recorded and the class's limit applies.
+pub fn hold_for_stale_mirrors(answer: &Answer, copy: &Value, unfit_for: Duration) -> Option<Ruling> {
+    let Answer::Unfit(cause) = answer else { return None };
+    // Kubernetes evicts these whatever a PDB says.
+    if pod::is_finished(copy) || copy.text("status.phase") == "Pending" || unfit_for >= STALE_MIRRORS_TIMEOUT {
+        return None;
+    }
+    let message = format!(
+        "its syncer has been away, so the pod may have a PDB that the host does not know of, and is held for up to {} \
+         minutes: {cause}",
+        STALE_MIRRORS_TIMEOUT.as_secs() / 60
+    );
+    Some(Ruling::Refuse { code: 429, message, by_budget: false })
 }
 
 /// `pdbs` names the mirrors that cover the pod. `within_grace` is true until the tenant has been unable to decide for

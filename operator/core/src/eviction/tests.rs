@@ -220,3 +220,33 @@ fn a_pod_whose_pdb_has_no_mirror_is_evicted_only_by_its_tenant() {
     assert!(matches!(rule_without_mirror(Answer::Unfit("away".into()), &pdb), Ruling::Refuse { code: 429, .. }));
     assert_eq!(rule_without_mirror(Answer::Evicted, &pdb), Ruling::Evict);
 }
+
+#[test]
+fn mirrors_are_current_only_if_the_syncer_outlasted_the_tenants_api() {
+    let now = Timestamp::UNIX_EPOCH + Duration::from_hours(1);
+    let (fresh, stale) = (Some(now - Duration::from_secs(4)), Some(now - Duration::from_secs(14)));
+    let unreachable = Report { problem: Some(Reason::TenantUnreachable.because("away")), ..Report::default() };
+    let started_later = Report { missed_changes: true, ..unreachable.clone() };
+    for (report, renewed, expected) in [
+        (&Report::default(), fresh, true),
+        (&Report::default(), stale, false),
+        (&Report::default(), None, false),
+        (&unreachable, stale, true),
+        (&started_later, fresh, false),
+    ] {
+        assert_eq!(mirrors_are_current(report, renewed, now), expected, "{report:?} {renewed:?}");
+    }
+}
+
+#[test]
+fn stale_mirrors_hold_a_running_pod_for_a_limited_time_and_never_overrule_the_tenant() {
+    let in_phase = |phase: &str| json!({"status": {"phase": phase}});
+    let (away, running) = (Answer::Unfit("away".into()), in_phase("Running"));
+    let held = hold_for_stale_mirrors(&away, &running, Duration::from_mins(9));
+    assert!(matches!(held, Some(Ruling::Refuse { code: 429, by_budget: false, .. })), "{held:?}");
+    assert_eq!(hold_for_stale_mirrors(&away, &running, STALE_MIRRORS_TIMEOUT), None);
+    assert_eq!(hold_for_stale_mirrors(&Answer::Evicted, &running, Duration::ZERO), None);
+    for phase in ["Pending", "Succeeded"] {
+        assert_eq!(hold_for_stale_mirrors(&away, &in_phase(phase), Duration::ZERO), None);
+    }
+}

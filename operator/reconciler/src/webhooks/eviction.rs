@@ -4,15 +4,18 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::policy::v1::Eviction;
 use kube::core::admission::AdmissionRequest;
 use serde_json::{Value, json};
 use sublet_core::eviction::{
-    Answer, Request, Ruling, pdb_status_is_stale, readiness_is_stale, rule, rule_without_mirror, unmirrored,
+    Answer, Request, Ruling, hold_for_stale_mirrors, mirrors_are_current, pdb_status_is_stale, readiness_is_stale,
+    rule, rule_without_mirror, unmirrored,
 };
 use sublet_core::json::Json;
 use sublet_core::kinds::{pdb, pod};
-use sublet_core::resource::{Key, NODE, PDB, POD};
+use sublet_core::report::Report;
+use sublet_core::resource::{CONFIG_MAP, Key, NODE, PDB, POD};
 use sublet_core::sleep::State;
 use sublet_core::sync::copy::{is_copy, original_key};
 use sublet_core::{drain, names};
@@ -142,8 +145,22 @@ async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request)
         }
         now - since
     });
+    if let Some(held) = hold_for_stale_mirrors(&answer, copy, unfit_for)
+        && !has_current_mirrors(webhooks, key)
+    {
+        return held;
+    }
     let pdbs: Vec<_> = mirrors.iter().map(|mirror| original_key(mirror).unwrap_or_default().to_string()).collect();
     rule(answer, &pdbs, unfit_for < Duration::from_secs(grace.into()))
+}
+
+fn has_current_mirrors(webhooks: &Webhooks, cluster: &Key) -> bool {
+    let store = &webhooks.applier.store;
+    let key = store.names(cluster).report();
+    let report = store.json(&CONFIG_MAP.keyed(&key)).as_ref().and_then(Report::read).unwrap_or_default();
+    // A syncer that stops gracefully releases its Lease.
+    let held = store.get::<Lease>(&key).and_then(|lease| lease.spec).filter(|spec| spec.holder_identity.is_some());
+    mirrors_are_current(&report, held.and_then(|spec| spec.renew_time).map(|time| time.0), Timestamp::now())
 }
 
 fn mirrors_of(webhooks: &Webhooks, copy: &Value) -> Vec<Value> {

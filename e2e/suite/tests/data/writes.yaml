@@ -224,3 +224,12 @@
   edits: [{patch: {spec: {minAvailable: 2, unhealthyPodEvictionPolicy: AlwaysAllow}}}]
   equal: {spec: {unhealthyPodEvictionPolicy: AlwaysAllow}}
   kept: {spec: {minAvailable: 2}}
+
+# Storage
+- kind: PersistentVolumeClaim
+  name: tiered
+  object:
+    metadata: {annotations: {storage.example.test/tier: cold}}
+    spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}
+  warned: storage.example.test/tier
+  reported: storage.example.test/tier

@@ -1,7 +1,9 @@
 //! The manual's page of the lists that are built into Sublet.
 
 use sublet_core::catalogue::Catalogue;
-use sublet_core::sync::annotations::lists::{INERT, READ_BY_NODES, READ_BY_PROVISIONERS, READ_FROM_BACKENDS, SAFE};
+use sublet_core::sync::annotations::lists::{
+    INERT, READ_BY_NODES, READ_BY_PROVISIONERS, READ_FROM_BACKENDS, READ_IN_TENANT, SAFE,
+};
 use sublet_core::sync::labels::RESERVED_DOMAINS;
 
 fn code(words: &str) -> String {
@@ -38,6 +40,7 @@ pub fn page() -> String {
         "## Annotations that only the host could obey\n\nOn a pod or a Service: {}.\n",
         code(READ_BY_NODES)
     ));
-    lines.push(format!("On a PVC or a VolumeSnapshot: {}.\n", code(READ_BY_PROVISIONERS)));
+    lines.push(format!("On a PVC or a VolumeSnapshot: any, such as {}.\n", code(READ_BY_PROVISIONERS)));
+    lines.push(format!("These are for the tenant's own tools, and are not reported: {}.\n", code(READ_IN_TENANT)));
     lines.join("\n")
 }

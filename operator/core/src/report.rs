@@ -45,6 +45,9 @@ pub struct Report {
     pub store_reset_at: Option<String>,
     /// Why the tenant is not being synced.
     pub problem: Option<Problem>,
+    /// Whether the tenant's API may have taken writes that no syncer has read, so that a PDB may lack its mirror.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub missed_changes: bool,
     /// Why names do not resolve in the tenant.
     pub dns_problem: Option<Problem>,
     /// PVCs from before etcd lost its data, as `namespace/name`, that no current PVC has adopted.

@@ -143,6 +143,9 @@ impl<'a> Reporter<'a> {
                 Ok((last, witness)) => {
                     let sent = last.as_ref().and_then(Report::read).unwrap_or_default();
                     let mut report = Report { pod: pod.to_owned(), ..sent.clone() };
+                    // Unless the last syncer saw the tenant's API stop, that API has been serving with no syncer.
+                    report.missed_changes |=
+                        sent.problem.as_ref().is_none_or(|problem| problem.reason != Reason::TenantUnreachable);
                     if report.store.is_empty() {
                         // The report was lost, but every copy records the etcd identity too.
                         witness
@@ -187,6 +190,14 @@ impl<'a> Reporter<'a> {
 
     async fn send(&mut self) {
         self.link.plugins.exchange(&mut self.report);
+        self.report.missed_changes = match &self.report.problem {
+            None => false,
+            // The watches fail as the API stops, which may be reported first.
+            Some(problem) if problem.reason == Reason::TenantUnreachable || problem.reason == Reason::Behind => {
+                self.report.missed_changes
+            }
+            Some(_) => true,
+        };
         if self.report != self.sent {
             match self.link.host.merge(&self.address(), &self.report.data()).await {
                 Ok(_) => self.sent.clone_from(&self.report),

@@ -212,7 +212,7 @@ fn without_effect(cx: &Context<'_>) -> Policy {
 }
 
 fn storage_annotations(cx: &Context<'_>) -> Policy {
-    let (variable, dropped) = annotations::warning(cx.settings, annotations::lists::READ_BY_PROVISIONERS);
+    let (variable, dropped) = annotations::storage_warning(cx.settings);
     Policy {
         name: "storage-annotations",
         action: "Warn",

@@ -91,6 +91,26 @@ async fn an_outage_of_the_tenants_api_is_reported_and_what_was_missed_is_synced(
 }
 
 #[tokio::test(start_paused = true)]
+async fn changes_count_as_missed_only_if_the_syncer_stopped_before_the_tenants_api() {
+    for stops_first in [true, false] {
+        let mut session = Session::start(Settings::default()).await;
+        if stops_first {
+            session.running = None;
+        }
+        session.tenant.refuse("GET", "/", 503, "restarting");
+        session.tenant.end_watches();
+        if stops_first {
+            session.start_syncer();
+        }
+        session.until(|session| session.has_problem(Reason::TenantUnreachable)).await;
+        assert_eq!(session.report().missed_changes, stops_first);
+        session.tenant.allow_all();
+        session.until(|session| session.report().problem.is_none()).await;
+        assert!(!session.report().missed_changes);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn nothing_is_deleted_for_an_etcd_that_is_not_the_one_the_copies_came_from() {
     let session = Session::start(Settings::default()).await;
     session.replace_etcd();

@@ -8,7 +8,7 @@ use sublet_e2e::prelude::*;
 
 use crate::support::{create_for, oversized};
 
-const RESOURCES: [Resource; 8] = [POD, SERVICE, ENDPOINT_SLICE, INGRESS, NETWORK_POLICY, PDB, CONFIG_MAP, SECRET];
+const RESOURCES: [Resource; 9] = [POD, SERVICE, ENDPOINT_SLICE, INGRESS, NETWORK_POLICY, PDB, CONFIG_MAP, SECRET, PVC];
 /// How long every row must hold, so that a write that is put back a moment later fails.
 const SETTLED_FOR: Duration = Duration::from_secs(3);
 

@@ -191,7 +191,7 @@ fn an_annotation_that_the_hosts_provisioner_would_read_is_reported_and_a_tools_i
         ("ebs.csi.aws.com/iops", true),
         ("example.com/key", true),
         ("nfs.io/path", true),
-        ("example.com/note", false),
+        ("example.com/note", true),
         ("helm.sh/resource-policy", false),
         ("argocd.argoproj.io/sync-options", false),
         ("kubectl.kubernetes.io/last-applied-configuration", false),

@@ -4,13 +4,18 @@ use sublet_e2e::prelude::*;
 
 use crate::support::{GATEWAY, copy_name, define, granted, web_service};
 
-const HTTP_ROUTE: Resource = Resource::new("gateway.networking.k8s.io/v1", "HTTPRoute", "httproutes");
+pub const HTTP_ROUTE: Resource = Resource::new("gateway.networking.k8s.io/v1", "HTTPRoute", "httproutes");
 const GRPC_ROUTE: Resource = Resource::new("gateway.networking.k8s.io/v1", "GRPCRoute", "grpcroutes");
 const TLS_ROUTE: Resource = Resource::new("gateway.networking.k8s.io/v1", "TLSRoute", "tlsroutes");
 
+/// The tenant's class must grant [`GATEWAY`].
+pub async fn define_routes(tenant: &Tenant) -> Result<()> {
+    define(tenant, include_str!("../data/routes.yaml"), &[HTTP_ROUTE, GRPC_ROUTE, TLS_ROUTE]).await
+}
+
 async fn tenant_with_routes() -> Result<Tenant> {
     let tenant = granted().await?;
-    define(&tenant, include_str!("../data/routes.yaml"), &[HTTP_ROUTE, GRPC_ROUTE, TLS_ROUTE]).await?;
+    define_routes(&tenant).await?;
     Ok(tenant)
 }
 
@@ -24,6 +29,13 @@ fn backend(name: &str) -> Value {
 
 fn route(gateway: &str, rule: &Value) -> Value {
     json!({"spec": {"parentRefs": [parent(gateway)], "hostnames": ["shop.example.test"], "rules": [rule]}})
+}
+
+/// A route for the host's Gateway, with a hostname that no other tenant holds.
+pub fn own_route() -> Value {
+    let mut route = route(GATEWAY.1, &json!({"backendRefs": [backend("web")]}));
+    route.set("spec.hostnames", json!([format!("{}.routes.test", unique("own"))]));
+    route
 }
 
 #[tokio::test]

@@ -5,7 +5,8 @@ use http::Method;
 use sublet_e2e::metrics::{scrape, sum};
 use sublet_e2e::prelude::*;
 
-use crate::support::{ENFORCE, oversized, owned_by, second_tenant};
+use crate::gateway::{HTTP_ROUTE, define_routes, own_route};
+use crate::support::{ENFORCE, GATEWAY, oversized, owned_by, second_tenant};
 
 #[tokio::test]
 async fn a_ready_tenant_reports_as_kstatus_expects() -> Result<()> {
@@ -112,7 +113,9 @@ async fn a_running_tenant_follows_its_spec_and_its_class() -> Result<()> {
     let priority = json!({"metadata": owned_by(&home).await?, "value": 0, "preemptionPolicy": "Never"});
     host.create(&PRIORITY_CLASS.at("", &home.name), priority).await?;
     let granted = json!({"allowedPriorityClasses": [home.name], "allowedTaints": ["e2e.sublet.test/tolerated"]});
-    let class = host.class(json!({"priorityClasses": [home.name], "controlPlane": granted})).await?;
+    let network = json!({"gateways": [{"namespace": GATEWAY.0, "name": GATEWAY.1}]});
+    let class =
+        host.class(json!({"priorityClasses": [home.name], "controlPlane": granted, "network": network})).await?;
     let spec = json!({
         "className": class,
         "nodes": {"selector": "topology.kubernetes.io/zone in (a,b)"},
@@ -129,7 +132,7 @@ async fn a_running_tenant_follows_its_spec_and_its_class() -> Result<()> {
     let tenant = Tenant::open(&host, &home.at(VIRTUAL_CLUSTER, "dev")).await?;
     tenant.until_ready().await?;
     let space = tenant.space("app").await?;
-    space.run_with_claim("keeper").await?;
+    tokio::try_join!(Box::pin(space.run_with_claim("keeper")), Box::pin(define_routes(&tenant)))?;
     let (workloads, control_plane) = (tenant.workloads(&space.name).await?, host.identities(&home.name, "").await?);
 
     settings_reach_the_control_plane(&tenant, &home).await?;
@@ -194,22 +197,34 @@ async fn a_new_default_version_changes_nothing(tenant: &Tenant, class: &str) -> 
 }
 
 async fn a_pause_holds_back_repairs_and_copies(tenant: &Tenant, home: &Space) -> Result<()> {
+    // A route is planned only once its CRD is known to be shared, which a syncer that starts has yet to learn.
+    let old_route = tenant.create(&HTTP_ROUTE.at("default", "old"), own_route()).await?;
+    let published = HTTP_ROUTE.of(&tenant.copy(HTTP_ROUTE, &old_route).await?);
     tenant.edit(json!({"paused": true})).await?;
     tenant.until_condition("Ready", "Paused").await?;
     tenant.until_condition("SyncerReady", "Paused").await?;
     home.delete(SECRET, "dev-kubeconfig").await?;
     let waiting = tenant.create(&POD.at("default", "waiting"), pod("sleep 3600", json!({}))).await?;
+    let new_route = tenant.create(&HTTP_ROUTE.at("default", "new"), own_route()).await?;
+    tenant.api.delete(&HTTP_ROUTE.of(&old_route), old_route.uid(), None).await?;
+    let held_back = [
+        home.at(SECRET, "dev-kubeconfig"),
+        tenant.copy_address(POD, &waiting),
+        tenant.copy_address(HTTP_ROUTE, &new_route),
+    ];
     throughout(Duration::from_secs(3), "nothing is written while paused", async || {
-        for address in [home.at(SECRET, "dev-kubeconfig"), tenant.copy_address(POD, &waiting)] {
-            ensure!(tenant.host.api.get(&address).await?.is_none(), "{address} exists");
+        for address in &held_back {
+            ensure!(tenant.host.api.get(address).await?.is_none(), "{address} exists");
         }
-        Ok(())
+        tenant.host.get(&published).await.map(drop)
     })
     .await?;
 
     tenant.edit(json!({"paused": false})).await?;
     home.until(SECRET, "dev-kubeconfig", |secret| secret.has("data.value")).await?;
     tenant.copy(POD, &waiting).await?;
+    tenant.copy(HTTP_ROUTE, &new_route).await?;
+    tenant.host.until_gone(&published).await?;
     tenant.until_ready().await.map(drop)
 }
 

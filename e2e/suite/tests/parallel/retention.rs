@@ -2,7 +2,8 @@
 
 use sublet_e2e::prelude::*;
 
-async fn start(home: &Space, spec: Value) -> Result<Tenant> {
+async fn start(home: &Space, class: &str, size: &str) -> Result<Tenant> {
+    let spec = json!({"className": class, "controlPlane": {"optimizeFor": "Speed", "storage": {"size": size}}});
     home.create(VIRTUAL_CLUSTER, "dev", json!({"spec": spec})).await?;
     let tenant = Tenant::open(&home.cluster, &home.at(VIRTUAL_CLUSTER, "dev")).await?;
     tenant.until_ready().await?;
@@ -34,13 +35,29 @@ async fn deletion_is_refused(home: &Space) -> Result<()> {
     Ok(())
 }
 
+/// Sublet's part ends at the request. The local host's provisioner resizes no PV that has changed its PVC.
+async fn the_retained_pv_is_asked_to_grow_and_cannot_shrink(home: &Space, before: &Value) -> Result<()> {
+    ensure!(before.text("spec.resources.requests.storage") == "2Gi", "{before}");
+    let pvc = home.until(PVC, before.name(), |pvc| pvc.text("spec.resources.requests.storage") == "5Gi").await?;
+    ensure!(pvc.at("spec.volumeName") == before.at("spec.volumeName"), "{pvc}");
+    let smaller = json!({"spec": {"controlPlane": {"storage": {"size": "2Gi"}}}}).to_string();
+    let patch = ["patch", "virtualcluster", "dev", "--dry-run=server", "--type=merge", "--patch", smaller.as_str()];
+    // The webhook reads the PVC from a cache.
+    eventually("a smaller size is refused", async || {
+        let outcome = home.kubectl(&patch).await;
+        ensure!(outcome.as_ref().is_err_and(|error| error.to_string().contains("cannot shrink")), "{outcome:?}");
+        Ok(())
+    })
+    .await
+}
+
 #[tokio::test]
 #[ignore = "long"]
 async fn a_retained_tenant_returns_after_its_namespace_and_a_deleted_one_leaves_nothing() -> Result<()> {
     let host = Cluster::host().await?;
     let class = host.class(json!({"deletionPolicy": "Retain"})).await?;
     let first_home = host.space("retain").await?;
-    let first = start(&first_home, json!({"className": class})).await?;
+    let first = start(&first_home, &class, "2Gi").await?;
     // It goes with its tenant, whose API will not be there to be asked.
     let space = std::mem::ManuallyDrop::new(first.space("app").await?);
     space.create(SECRET, "password", json!({"stringData": {"word": "kept"}})).await?;
@@ -68,7 +85,7 @@ async fn a_retained_tenant_returns_after_its_namespace_and_a_deleted_one_leaves_
     .await?;
 
     let home = host.space_named(&first_home.name).await?;
-    let second = start(&home, json!({"className": class})).await?;
+    let second = start(&home, &class, "5Gi").await?;
     let space = std::mem::ManuallyDrop::new(Space { cluster: Cluster::clone(&second), name: space.name.clone() });
     assert_eq!(home.get(SECRET, "dev-kubeconfig").await?["data"]["ca.crt"], authority);
     assert_eq!(space.get(SECRET, "password").await?.text("data.word"), "a2VwdA==");
@@ -76,6 +93,7 @@ async fn a_retained_tenant_returns_after_its_namespace_and_a_deleted_one_leaves_
     assert_eq!(read, "written");
     let address = home.get(SERVICE, "dev").await?;
     assert_eq!(space.exec("db-0", "echo $KUBERNETES_SERVICE_HOST").await?, address.text("spec.clusterIP"));
+    the_retained_pv_is_asked_to_grow_and_cannot_shrink(&home, &store).await?;
 
     second.edit(json!({"deletionPolicy": "Delete"})).await?;
     home.delete(VIRTUAL_CLUSTER, "dev").await?;

@@ -190,6 +190,7 @@ async fn clone_works(home: &Space, restore: Value, service: &Value, web: &Value)
     let space = ManuallyDrop::new(Space { cluster: Cluster::clone(&clone), name: service.namespace().to_owned() });
     ensure!(space.get(SECRET, "password").await?.text("data.word") == "a2VwdA==");
     space.until(PVC, "keeper", |claim| claim.text("status.phase") == "Lost").await?;
+    lost_pvcs_are_named_and_fail_the_status(home, &clone, &space).await?;
 
     let has_moved =
         |now: &Value| now.text("spec.type") == "NodePort" && now["spec"]["clusterIP"] != service["spec"]["clusterIP"];
@@ -198,6 +199,26 @@ async fn clone_works(home: &Space, restore: Value, service: &Value, web: &Value)
     clone.until_gone(&POD.of(web)).await?;
     let (web, _) = tokio::try_join!(space.ready_pods("app=web", 1), space.run("client", pod("sleep 3600", json!({}))))?;
     until_answer(&space, "client", "web", web[0].name()).await
+}
+
+async fn lost_pvcs_are_named_and_fail_the_status(home: &Space, clone: &Tenant, space: &Space) -> Result<()> {
+    let lost = ["doomed", "keeper"].map(|name| format!("{}/{name}", space.name));
+    let names_both = |cause: &Value| {
+        cause["reason"] == "ClaimsLost" && lost.iter().all(|pvc| cause.text("message").contains(pvc.as_str()))
+    };
+    let reports = |cluster: &Value| {
+        cluster.condition("VolumesBound").is_some_and(|bound| bound["status"] == "False" && names_both(bound))
+    };
+    clone.host.until(&clone.address, "names its lost PVCs", reports).await?;
+    let line = format!("status {} -o json", clone.address.key.name);
+    eventually("status fails although the tenant is Ready", async || {
+        let (code, output, _) = try_sublet(&home.cluster, &home.name, &line).await?;
+        let status: Value = output.parse()?;
+        let is_explained = status.items("problems").iter().any(names_both);
+        ensure!(code == Some(1) && status.is("ready") && is_explained, "it exits with {code:?}: {output}");
+        Ok(())
+    })
+    .await
 }
 
 async fn the_schedule_keeps_only_so_many(home: &Space, tenant: &Tenant, manual: &str) -> Result<()> {

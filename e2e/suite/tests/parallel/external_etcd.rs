@@ -90,13 +90,14 @@ impl Etcd {
 
 #[tokio::test]
 #[ignore = "long"]
-async fn a_tenant_in_a_shared_etcd_reads_only_its_own_prefix_and_leaves_nothing() -> Result<()> {
+async fn a_tenant_in_a_shared_etcd_keeps_to_its_own_prefix_through_restores_and_leaves_nothing() -> Result<()> {
     let host = Cluster::host().await?;
     let home = host.space("external").await?;
     let etcd = Etcd::start(&home).await?;
     let class = host.class(json!({"externalEtcd": {"endpoints": [etcd.url], "secretName": home.name}})).await?;
     // If the test fails, etcd goes with the namespace, whose deletion must not then wait for it.
-    let spec = json!({"className": class, "deletionPolicy": "Retain", "controlPlane": {"storage": {"external": true}}});
+    let control_plane = json!({"optimizeFor": "Speed", "storage": {"external": true}});
+    let spec = json!({"className": class, "deletionPolicy": "Retain", "controlPlane": control_plane});
     home.create(VIRTUAL_CLUSTER, "dev", json!({"spec": spec})).await?;
     let address = home.at(VIRTUAL_CLUSTER, "dev");
     let held = host.until_reason(&address, "Ready", "ExternalStoreFailed").await?;
@@ -128,11 +129,15 @@ async fn a_tenant_in_a_shared_etcd_reads_only_its_own_prefix_and_leaves_nothing(
         let refusal = tenant.edit(change).await.unwrap_err().to_string();
         assert!(refusal.contains(complaint), "{refusal}");
     }
-    a_restore_changes_only_its_own_prefix(&home, &tenant, &etcd).await?;
+    let clone = Box::pin(restores_change_only_their_own_prefix(&home, &tenant, &etcd, spec)).await?;
 
-    tenant.edit(json!({"deletionPolicy": "Delete"})).await?;
-    home.delete(VIRTUAL_CLUSTER, "dev").await?;
-    host.until_gone(&address).await?;
+    for leaving in [&tenant, &clone] {
+        leaving.edit(json!({"deletionPolicy": "Delete"})).await?;
+        home.delete(VIRTUAL_CLUSTER, &leaving.address.key.name).await?;
+    }
+    for leaving in [&tenant, &clone] {
+        host.until_gone(&leaving.address).await?;
+    }
     assert_eq!(etcd.run("root", "get --keys-only --prefix /").await?, "/sublet/neighbour/key");
     for command in ["user list", "role list"] {
         assert_eq!(etcd.run("root", command).await?, "root");
@@ -140,17 +145,25 @@ async fn a_tenant_in_a_shared_etcd_reads_only_its_own_prefix_and_leaves_nothing(
     etcd.denies_tenant(&format!("put {own} back")).await
 }
 
-async fn a_restore_changes_only_its_own_prefix(home: &Space, tenant: &Tenant, etcd: &Etcd) -> Result<()> {
+/// A restore and its undo, and beside them a clone with this spec, which is returned.
+async fn restores_change_only_their_own_prefix(
+    home: &Space,
+    tenant: &Tenant,
+    etcd: &Etcd,
+    mut spec: Value,
+) -> Result<Tenant> {
     home.create(SECRET, "backup-key", json!({"stringData": {"key": "0123456789abcdef".repeat(2)}})).await?;
     home.create(PVC, "backups", small_claim()).await?;
     let destination = json!({"keySecretName": "backup-key", "volume": {"claimName": "backups"}});
     tenant.edit(json!({"backups": {"destination": destination}})).await?;
     let (kept, later) = (SECRET.at("default", "kept"), CONFIG_MAP.at("default", "later"));
     let written = tenant.create(&kept, json!({"stringData": {"word": "kept"}})).await?;
-    sublet(&home.cluster, &home.name, "backup dev --timeout 2m").await?;
+    sublet(&home.cluster, &home.name, "backup dev --name first --timeout 2m").await?;
+    let backup = home.get(BACKUP, "first").await?;
+    spec.set("backups.restore", json!({"file": backup.text("status.file"), "destination": destination}));
 
     tenant.api.delete(&kept, written.uid(), None).await?;
-    tenant.create(&later, json!({})).await?;
+    let newer = tenant.create(&later, json!({})).await?;
     etcd.run("root", "put /sublet/neighbour/key newer").await?;
     // With the key's revisions, which any write would change.
     let neighbour = async || {
@@ -158,12 +171,45 @@ async fn a_restore_changes_only_its_own_prefix(home: &Space, tenant: &Tenant, et
         Result::<Value>::Ok(reply["kvs"].clone())
     };
     let before = neighbour().await?;
-    sublet(&home.cluster, &home.name, "restore dev --latest --timeout 5m").await?;
-    tenant.until_holding(&["Restored", "Ready", "StoreIntact"]).await?;
-    let restored = eventually("the API answers", async || Ok(tenant.api.get(&kept).await?)).await?;
-    let restored = restored.context("the Secret was not restored")?;
-    ensure!(restored.uid() == written.uid() && restored.text("data.word") == "a2VwdA==");
-    ensure!(tenant.api.get(&later).await?.is_none(), "the objects are not the backup's");
+    let has_the_backup = async |restored: &Tenant| -> Result<()> {
+        let secret = once_restored(restored, &kept).await?.context("the Secret was not restored")?;
+        ensure!(secret.uid() == written.uid() && secret.text("data.word") == "a2VwdA==");
+        ensure!(once_restored(restored, &later).await?.is_none(), "the objects are not the backup's");
+        Ok(())
+    };
+    let restore_and_undo = async {
+        sublet(&home.cluster, &home.name, "restore dev --latest --timeout 5m").await?;
+        has_the_backup(tenant).await?;
+        sublet(&home.cluster, &home.name, "restore dev --undo --timeout 5m").await?;
+        let undone = once_restored(tenant, &later).await?.context("the restore was not undone")?;
+        ensure!(undone.uid() == newer.uid(), "it is another ConfigMap");
+        ensure!(once_restored(tenant, &kept).await?.is_none(), "the undo left an object of the backup");
+        anyhow::Ok(())
+    };
+    let clone = async {
+        let address = home.at(VIRTUAL_CLUSTER, "clone");
+        home.cluster.create(&address, json!({"spec": spec})).await?;
+        within(Duration::from_mins(5), "the clone is restored", async || {
+            let cluster = home.cluster.get(&address).await?;
+            ensure!(cluster.is_condition_true("Restored"), "{}", cluster["status"]);
+            Ok(())
+        })
+        .await?;
+        let clone = Tenant::open(&home.cluster, &address).await?;
+        has_the_backup(&clone).await.context("in the clone")?;
+        anyhow::Ok(clone)
+    };
+    let ((), clone) = tokio::try_join!(Box::pin(restore_and_undo), Box::pin(clone))?;
+
+    // By now the original has lost this Secret again, so only the clone's own prefix can have it.
+    let key = format!("/sublet/{}/secrets/default/kept", clone.id);
+    ensure!(etcd.run("root", &format!("get --keys-only {key}")).await? == key, "the clone lacks {key}");
     ensure!(before.is_array() && neighbour().await? == before, "the neighbour's prefix was touched");
-    Ok(())
+    Ok(clone)
+}
+
+/// Waits until the tenant serves again, and reads an object.
+async fn once_restored(tenant: &Tenant, address: &Address) -> Result<Option<Value>> {
+    tenant.until_holding(&["Restored", "Ready", "StoreIntact"]).await?;
+    eventually("the API answers", async || Ok(tenant.api.get(address).await?)).await
 }

@@ -24,7 +24,8 @@ async fn parsed(space: &Space, line: &str) -> Result<Value> {
 #[ignore = "long"]
 async fn a_tenant_is_made_used_examined_and_deleted_by_command() -> Result<()> {
     let space = Cluster::host().await?.space("cli").await?;
-    let cluster = parsed(&space, "create dev --timeout 3m -o json").await?;
+    let class = class_converted_from_a_quota(&space).await.context("convert")?;
+    let cluster = parsed(&space, &format!("create dev --class {class} --timeout 3m -o json")).await?;
     ensure!(cluster.is_condition_true("Ready"), "create ends with {cluster}");
     let listed = sublet(&space, "list -A -o wide").await?;
     ensure!(listed.contains(cluster.text("status.workloadNamespace")), "list prints {listed}");
@@ -32,6 +33,7 @@ async fn a_tenant_is_made_used_examined_and_deleted_by_command() -> Result<()> {
     let (code, ..) = attempt(&space, "connect dev -- expr 1 +").await?;
     ensure!(code == Some(2), "connect turns its command's code 2 into {code:?}");
 
+    Box::pin(a_pod_without_requests_runs_under_the_quota(&space)).await.context("convert")?;
     Box::pin(users_get_certificates_with_no_rights(&space)).await.context("kubeconfig")?;
     objects_are_located_both_ways(&space).await.context("locate")?;
     the_bundle_has_logs_and_no_secret(&space).await.context("support-bundle")?;
@@ -42,6 +44,27 @@ async fn a_tenant_is_made_used_examined_and_deleted_by_command() -> Result<()> {
     sublet(&space, "delete dev --timeout 3m").await?;
     ensure!(sublet(&space, "list -o name").await?.is_empty(), "delete did not wait");
     Ok(())
+}
+
+/// On top of the default class, which names the versions that the host has images of.
+async fn class_converted_from_a_quota(space: &Space) -> Result<String> {
+    let quota = json!({"requests.cpu": "4", "requests.memory": "4Gi", "limits.cpu": "8", "limits.memory": "8Gi"});
+    let file = std::env::temp_dir().join(unique("vcluster"));
+    std::fs::write(&file, json!({"policies": {"resourceQuota": {"enabled": true, "quota": quota}}}).to_string())?;
+    let converted = parsed(space, &format!("convert {} --name dev -o json", file.display())).await;
+    std::fs::remove_file(&file)?;
+    let mut converted = converted?;
+    space.cluster.class(converted["items"][0]["spec"].take()).await
+}
+
+async fn a_pod_without_requests_runs_under_the_quota(space: &Space) -> Result<()> {
+    let tenant = Tenant::open(&space.cluster, &space.at(VIRTUAL_CLUSTER, "dev")).await?;
+    let quota = space.cluster.get(&QUOTA.at(&tenant.id, "sublet")).await?;
+    let hard = quota.at("spec.hard");
+    ensure!(hard["requests.cpu"] == "4" && hard["limits.memory"] == "8Gi", "the quota is {hard}");
+    let address = POD.at("default", "plain");
+    tenant.create(&address, pod("sleep 3600", json!({}))).await?;
+    tenant.until(&address, "is Ready", |pod| pod.is_condition_true("Ready")).await.map(drop)
 }
 
 async fn users_get_certificates_with_no_rights(space: &Space) -> Result<()> {

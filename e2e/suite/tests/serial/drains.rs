@@ -239,25 +239,17 @@ async fn a_node_with_the_operator_a_whole_tenant_and_its_volume_drains_within_bu
     host.until_recovered(&healthy).await
 }
 
-async fn drain_every_node(rounds: usize) -> Result<()> {
+/// The second round meets pods and control planes that the first has only just moved.
+#[tokio::test]
+async fn draining_every_node_twice_breaks_no_budget_and_fails_no_request() -> Result<()> {
+    const ROUNDS: usize = 2;
     let host = Cluster::host().await?;
-    let report = Box::pin(rolling_drain::run(&host, rounds, |step| println!("{step}"))).await?;
+    let report = Box::pin(rolling_drain::run(&host, ROUNDS, |step| println!("{step}"))).await?;
     println!("{report}");
     assert!(report.is_clean());
     // Nothing would be harmed either if nothing had happened.
-    assert_eq!((report.drains.len(), report.workloads.len()), (rounds * NODES.len(), 3));
+    assert_eq!((report.drains.len(), report.workloads.len()), (ROUNDS * NODES.len(), 3));
     assert!(report.workloads.iter().all(|outcome| outcome.moves >= outcome.replicas));
     assert!(report.closures > 0 && report.requests > 0);
     Ok(())
-}
-
-#[tokio::test]
-async fn draining_every_node_once_breaks_no_budget_and_fails_no_request() -> Result<()> {
-    drain_every_node(1).await
-}
-
-#[tokio::test]
-#[ignore = "long"]
-async fn draining_every_node_twice_breaks_no_budget_and_fails_no_request() -> Result<()> {
-    drain_every_node(2).await
 }

@@ -183,7 +183,9 @@ async fn restore_over(tenant: &Tenant, space: &Space, backup: &str, later: &Valu
 
 async fn clone_works(home: &Space, restore: Value, service: &Value, web: &Value) -> Result<()> {
     let address = home.at(VIRTUAL_CLUSTER, "clone");
-    home.cluster.create(&address, json!({"spec": {"backups": {"restore": restore}}})).await?;
+    home.cluster
+        .create(&address, json!({"spec": {"controlPlane": {"optimizeFor": "Speed"}, "backups": {"restore": restore}}}))
+        .await?;
     home.cluster.until_reason(&address, "Restored", "Restored").await?;
     let clone = Tenant::open(&home.cluster, &address).await?;
     clone.until_ready().await?;

@@ -32,7 +32,9 @@ async fn a_restore_keeps_the_volumes_of_pvcs_that_were_replaced_or_grown_since_i
     home.create(SECRET, "backup-key", json!({"stringData": {"key": "0123456789abcdef".repeat(2)}})).await?;
     home.create(PVC, "backups", small_claim()).await?;
     let destination = json!({"keySecretName": "backup-key", "volume": {"claimName": "backups"}});
-    let tenant = start(&home, "dev", json!({"backups": {"destination": destination}})).await?;
+    let tenant =
+        start(&home, "dev", json!({"controlPlane": {"optimizeFor": "Speed"}, "backups": {"destination": destination}}))
+            .await?;
     // It goes with its tenant.
     let space = ManuallyDrop::new(tenant.space("app").await?);
     space.create(PVC, "again", claim(&json!({}))).await?;

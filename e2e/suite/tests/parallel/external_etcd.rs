@@ -201,7 +201,6 @@ async fn restores_change_only_their_own_prefix(
     };
     let ((), clone) = tokio::try_join!(Box::pin(restore_and_undo), Box::pin(clone))?;
 
-    // By now the original has lost this Secret again, so only the clone's own prefix can have it.
     let key = format!("/sublet/{}/secrets/default/kept", clone.id);
     ensure!(etcd.run("root", &format!("get --keys-only {key}")).await? == key, "the clone lacks {key}");
     ensure!(before.is_array() && neighbour().await? == before, "the neighbour's prefix was touched");

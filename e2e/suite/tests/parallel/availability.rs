@@ -21,7 +21,7 @@ async fn a_tenant_goes_to_three_replicas_through_an_upgrade_and_back_with_nothin
 
     every_part_is_replicated(&tenant).await?;
     a_member_that_lost_its_volume_is_replaced(&tenant).await?;
-    a_space_alarm_is_cleared(&tenant).await?;
+    a_space_alarm_takes_ready_away_and_is_cleared(&tenant).await?;
     a_failed_upgrade_stops_at_one_replica(&tenant, old, new).await?;
     the_api_answers_throughout_an_upgrade(&tenant, new).await?;
     for ordinal in 0..3 {
@@ -88,7 +88,7 @@ async fn a_member_that_lost_its_volume_is_replaced(tenant: &Tenant) -> Result<()
     until_replicated(tenant).await.map(drop)
 }
 
-async fn a_space_alarm_is_cleared(tenant: &Tenant) -> Result<()> {
+async fn a_space_alarm_takes_ready_away_and_is_cleared(tenant: &Tenant) -> Result<()> {
     let Key { namespace, name } = &tenant.address.key;
     let secret = tenant.host.get(&SECRET.at(namespace, &format!("{name}-pki"))).await?;
     let read = |entry: &str| anyhow::Ok(String::from_utf8(BASE64_STANDARD.decode(secret["data"][entry].text(""))?)?);
@@ -110,6 +110,12 @@ async fn a_space_alarm_is_cleared(tenant: &Tenant) -> Result<()> {
         let reply = alarm(json!({"action": "GET"})).await?;
         ensure!(reply.items("alarms").is_empty(), "{reply}");
         Ok(())
+    })
+    .await?;
+    // The space is reclaimed too soon for a poll to see the condition, but each new reason of Ready leaves an Event.
+    let fields = format!("involvedObject.name={name},reason=NoSpace,type=Warning");
+    eventually("Ready has had the reason NoSpace", async || {
+        tenant.host.api.list(EVENT, namespace, Filter::fields(&fields)).await?.pop().context("there is no such Event")
     })
     .await?;
     until_replicated(tenant).await.map(drop)

@@ -61,33 +61,15 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
         &from_users,
         field_validations(service::TABLE),
     );
-    let mut pvcs = field_validations(pvc::TABLE);
-    pvcs.push(check(pvc::FOREIGN_SOURCE));
+    let mut pvcs = vec![check(pvc::FOREIGN_SOURCE)];
     pvcs.extend(skew_validations(pvc::NEWER, cx.settings));
     policy(cx, PVC.plural, core_rule(&[PVC.plural], &["CREATE"]), &from_users, pvcs);
     let picked = (
         "!has(object.spec.volumeName) || has(oldObject.spec.volumeName)",
-        "spec.volumeName is not supported in a tenant: it could bind a host PV that is someone else's",
+        "spec.volumeName cannot be added to a PVC in a tenant: create the PVC with it, or set the PV's claimRef",
     );
     policy(cx, "bindings", core_rule(&[PVC.plural], &["UPDATE"]), &from_users, vec![check(picked)]);
-    let made =
-        ("oldObject != null", "a PersistentVolume cannot be made in a tenant: the host provisions one for each PVC");
-    // Otherwise a PV would appear to be retained, but the host would still delete it with its PVC.
-    let retained = (
-        "oldObject == null || object.spec.persistentVolumeReclaimPolicy == oldObject.spec.persistentVolumeReclaimPolicy",
-        "spec.persistentVolumeReclaimPolicy cannot be changed in a tenant: the host's StorageClass decides it",
-    );
-    let fixed = (
-        "oldObject == null || object.spec == oldObject.spec",
-        "the spec of a PersistentVolume cannot be changed in a tenant: it mirrors the host's",
-    );
-    policy(
-        cx,
-        PV.plural,
-        core_rule(&[PV.plural], &["CREATE", "UPDATE"]),
-        &from_users,
-        vec![check(made), check(retained), check(fixed)],
-    );
+    protect_mirrored_pvs(cx, &from_users);
 
     refuse_while_overfull(cx, &from_users);
     refuse_unvouched_annotations(cx);
@@ -103,6 +85,34 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
         let validations = vec![check((&own, "the host watches over this node"))];
         policy(cx, NODE.plural, core_rule(&["nodes", "nodes/status"], &["UPDATE"]), &controller, validations);
     }
+}
+
+/// A PV of the tenant's own can be written as on a plain cluster.
+fn protect_mirrored_pvs(cx: &mut Context<'_>, from_users: &MatchCondition) {
+    let is_mirror = |root: &str| {
+        let (label, driver) = (names::MIRROR, pvc::own::MIRROR_DRIVER);
+        format!(
+            "({root}.metadata.?labels[?'{label}'].hasValue() || {root}.spec.?csi.?driver.orValue('') == '{driver}')"
+        )
+    };
+    let was_mirror = format!("(oldObject != null && {})", is_mirror("oldObject"));
+    let keeps = |path: &str| format!("!{was_mirror} || object.{path} == oldObject.{path}");
+    let validations = vec![
+        validation(
+            format!("{was_mirror} || !{}", is_mirror("object")),
+            "only Sublet's mirrors of the host's PVs have the label sublet.dev/mirror or the driver host.sublet.dev",
+        ),
+        // Otherwise a PV would appear to be retained, but the host would still delete it with its PVC.
+        validation(
+            keeps("spec.persistentVolumeReclaimPolicy"),
+            "spec.persistentVolumeReclaimPolicy cannot be changed in a tenant: the host's StorageClass decides it",
+        ),
+        validation(
+            keeps("spec"),
+            "the spec of a PersistentVolume cannot be changed in a tenant: it mirrors the host's",
+        ),
+    ];
+    policy(cx, PV.plural, core_rule(&[PV.plural], &["CREATE", "UPDATE"]), from_users, validations);
 }
 
 fn refuse_unvouched_annotations(cx: &mut Context<'_>) {

@@ -1,11 +1,13 @@
-//! The PV of each bound PVC, mirrored without the host's volume source.
+//! The PV of each bound PVC, mirrored without the host's volume source. The tenant's own PVs are left to [`own`].
 
 use serde_json::{Value, json};
 
+use super::pvc::own::{self, MIRROR_DRIVER};
 use crate::json::Json;
 use crate::names;
+use crate::patch::with_resource_version;
 use crate::resource::{Key, PV, PVC};
-use crate::sync::{Context, Kind, Side, Topic, Watch, mirror};
+use crate::sync::{Context, Kind, Side, Topic, Verb, Watch, mirror};
 
 const SHOWN: [&str; 6] = [
     "spec.accessModes",
@@ -23,6 +25,9 @@ pub fn kind() -> Kind {
 fn plan(cx: &mut Context<'_>, key: &Key) {
     let address = PV.keyed(key);
     let current = cx.get(Side::Tenant, &address);
+    if let Some(pv) = current.as_ref().filter(|pv| !mirror::is_mirror(pv)) {
+        return follow_unlabelled(cx, pv);
+    }
     let pvcs = cx.view().facts(&Topic::Use(PV.kind, key.clone()));
     let wanted = pvcs.iter().find_map(|pvc| {
         let host = cx.view().live(Side::Host, &PV.at("", pvc.text("spec.volumeName")))?;
@@ -38,7 +43,7 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     if stays {
         cx.maintains(&address.clone().part("status"), &Value::Null);
     }
-    match current.filter(mirror::is_mirror) {
+    match current {
         // The tenant's PV protection controller removes its finalizer only from a PV that is not Bound.
         Some(current) if current.text("status.phase") != phase => {
             let mut status = current["status"].clone();
@@ -49,12 +54,25 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     }
 }
 
+/// A mirror is known by its source too, which cannot be edited.
+fn follow_unlabelled(cx: &mut Context<'_>, pv: &Value) {
+    if !own::is_own_pv(pv) {
+        let label = json!({"metadata": {"labels": {names::MIRROR: "true"}}});
+        cx.warn(PV, pv, "Reverted", "this PV mirrors the host's, so it keeps the label that says so");
+        return cx.write(Side::Tenant, PV.of(pv), Verb::Merge(with_resource_version(pv, label)));
+    }
+    if cx.is_used(PV.kind, &Key::of(pv)) {
+        cx.warn(PV, pv, "Contested", "a PVC has a volume of this name on the host, and its pods mount that one");
+    }
+    own::follow_pv(cx, pv);
+}
+
 fn show(host: &Value, pvc: &Value) -> Value {
     let mut shown = mirror::marked(host.pick(&SHOWN), host);
     let mut reference = pvc["metadata"].clone();
     reference.set("apiVersion", PVC.api_version);
     reference.set("kind", PVC.kind);
     shown.set("spec.claimRef", reference);
-    shown.set("spec.csi", json!({"driver": "host.sublet.dev", "volumeHandle": host.name()}));
+    shown.set("spec.csi", json!({"driver": MIRROR_DRIVER, "volumeHandle": host.name()}));
     shown
 }

@@ -1,5 +1,8 @@
 //! PersistentVolumeClaims. The host provisions, and the tenant sees the outcome.
 
+pub mod inline;
+pub mod own;
+
 use serde_json::{Value, json};
 
 use super::host_classes;
@@ -12,6 +15,7 @@ use crate::sync::{Context, Kind, Side, Topic, Verb, annotations, copy, mirror};
 use crate::{names, quantity};
 
 const BOUND: &str = "pv.kubernetes.io/bind-completed";
+const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
 /// Annotation on a copy: what a restored PVC asked for when it adopted the copy. Only another request resizes the copy.
 const RESTORED_REQUEST: &str = "sublet.dev/restored-request";
 /// Kubernetes still obeys it, and prefers it to `spec.storageClassName`.
@@ -22,7 +26,8 @@ const STORAGE: &str = "storage";
 const UNUSED: &str = "Unused";
 const SOURCES: [&str; 2] = ["spec.dataSource", "spec.dataSourceRef"];
 
-pub const TABLE: &[Fields] = &[Fields {
+/// Of a PVC that gets a copy. One with a `selector` or a `volumeName` gets none, and is left to [`own`].
+const TABLE: &[Fields] = &[Fields {
     paths: &["spec"],
     passed: "accessModes resources storageClassName volumeAttributesClassName volumeMode",
     translated: "dataSource dataSourceRef",
@@ -47,9 +52,16 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     // A PVC from before etcd lost its data was never deleted by a user: keep it for a PVC of the same name to adopt.
     let inherited = copy.as_ref().is_some_and(|copy| copy.annotation(names::STORE) != Some(cx.store));
     match (pvc, copy) {
+        (Some(pvc), Some(copy)) if copy::is_copy_of(&copy, &pvc) && own::replaces(cx, &pvc, &copy) => {
+            copy::collect(cx, PVC, key, Some(&pvc), &copy);
+        }
         (Some(pvc), Some(copy)) if copy::is_copy_of(&copy, &pvc) => {
             state_volume(cx, &pvc, &copy);
             follow(cx, &pvc, &copy);
+        }
+        (Some(pvc), Some(_)) if inherited && own::needs_own_pv(&pvc) => {
+            cx.state(Topic::KeptClaims, key.to_string().into());
+            own::bind(cx, &pvc);
         }
         (Some(pvc), Some(copy)) if inherited && may_adopt(&pvc, &copy) => {
             state_volume(cx, &pvc, &copy);
@@ -57,12 +69,22 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         }
         (_, Some(_)) if inherited => cx.state(Topic::KeptClaims, key.to_string().into()),
         (pvc, Some(copy)) => copy::collect(cx, PVC, key, pvc.as_ref(), &copy),
-        (Some(pvc), None) if is_bound(&pvc) => lose(cx, &pvc),
-        (Some(pvc), None) if !pvc.is_terminating() => match translate(cx, &pvc) {
-            Ok(wanted) => drop(cx.ensure(Side::Host, cx.copy_address(PVC, key), None, wanted)),
-            Err(reason) => cx.warn(PVC, &pvc, "Unsupported", &reason),
-        },
-        _ => {}
+        (Some(pvc), None) => without_copy(cx, &pvc),
+        (None, None) => {}
+    }
+}
+
+fn without_copy(cx: &mut Context<'_>, pvc: &Value) {
+    if own::bind(cx, pvc) {
+        return;
+    }
+    if is_bound(pvc) {
+        lose(cx, pvc);
+    } else if !pvc.is_terminating() {
+        match translate(cx, pvc) {
+            Ok(wanted) => drop(cx.ensure(Side::Host, cx.copy_address(PVC, &Key::of(pvc)), None, wanted)),
+            Err(reason) => cx.warn(PVC, pvc, "Unsupported", &reason),
+        }
     }
 }
 
@@ -160,7 +182,7 @@ fn follow(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
     cx.ensure(Side::Host, PVC.of(copy), Some(copy), wanted);
 
     if copy.text("status.phase") == "Bound" && !is_bound(pvc) {
-        let annotations = json!({BOUND: "yes", "pv.kubernetes.io/bound-by-controller": "yes"});
+        let annotations = json!({BOUND: "yes", BOUND_BY_CONTROLLER: "yes"});
         let mut binding = copy.pick(&["spec.volumeName"]);
         binding.set("metadata.annotations", annotations);
         cx.write(Side::Tenant, PVC.of(pvc), Verb::Merge(with_resource_version(pvc, binding)));

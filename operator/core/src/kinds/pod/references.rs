@@ -6,12 +6,17 @@ use serde_json::{Value, json};
 
 use super::fields::CONTAINERS;
 use crate::json::Json;
+use crate::kinds::pvc::{inline, own};
 use crate::kinds::{config, links};
 use crate::reason::Reason;
 use crate::report::Problem;
 use crate::resource::{CONFIG_MAP, Key, PVC, Resource, SECRET};
 use crate::sync::{Context, Side, copy};
 
+/// Annotation on a copy: the volumes that it has inline, where its pod has the PVC of a PV of the tenant's own.
+const INLINED: &str = "sublet.dev/inlined-volumes";
+/// Annotation on a PV: a group that the kubelet adds to a pod that mounts it.
+const GROUP: &str = "pv.beta.kubernetes.io/gid";
 const IN_CONTAINER: [(Resource, &str); 4] = [
     (CONFIG_MAP, "env[].valueFrom.configMapKeyRef.name"),
     (CONFIG_MAP, "envFrom[].configMapRef.name"),
@@ -91,6 +96,8 @@ pub fn await_claims(cx: &Context<'_>, pod: &Value) -> Result<(), Problem> {
             Some(pvc) if volume.has("ephemeral") && pvc.controller().is_none_or(|owner| owner["uid"] != pod.uid()) => {
                 "was not created for this pod"
             }
+            Some(pvc) if own::has_own_pv(&pvc) => continue,
+            Some(pvc) if own::needs_own_pv(&pvc) => "is not bound",
             Some(pvc) if copy.is_some_and(|copy| !copy::is_copy_of(&copy, &pvc)) => {
                 "awaits the removal of an earlier one"
             }
@@ -99,4 +106,86 @@ pub fn await_claims(cx: &Context<'_>, pod: &Value) -> Result<(), Problem> {
         return Err(Reason::Unschedulable.because(format!("persistentvolumeclaim {name:?} {problem}")));
     }
     Ok(())
+}
+
+/// The pod's volumes whose PVC is bound to a PV of the tenant's own, each with that PVC.
+fn own_volumes<'a>(cx: &Context<'_>, pod: &'a Value) -> Vec<(&'a Value, Value)> {
+    let pvc_of = |volume: &Value| {
+        let pvc = cx.get(Side::Tenant, &PVC.at(pod.namespace(), &pvc_name(pod, volume)?)).filter(own::has_own_pv)?;
+        copy::held(cx, PVC, &pvc).is_none_or(|held| !copy::is_copy_of(&held, &pvc)).then_some(pvc)
+    };
+    pod.items("spec.volumes").iter().filter_map(|volume| Some((volume, pvc_of(volume)?))).collect()
+}
+
+fn names_of(volumes: &[(&Value, Value)]) -> String {
+    volumes.iter().map(|(volume, _)| volume.text("name")).collect::<Vec<_>>().join(",")
+}
+
+/// Puts the sources of the tenant's own PVs into a new copy, or says why the pod cannot have one of them.
+pub fn inline_own_volumes(cx: &Context<'_>, pod: &Value, copy: &mut Value) -> Result<(), Problem> {
+    let volumes = own_volumes(cx, pod);
+    for (volume, pvc) in &volumes {
+        let pv = own::named_pv(cx, pvc).filter(|pv| own::is_claimed_by(pv, pvc)).ok_or_else(|| {
+            Reason::Unschedulable.because(format!("persistentvolumeclaim {:?} has lost its PV", pvc.name()))
+        })?;
+        let is_read_only = volume.is("persistentVolumeClaim.readOnly");
+        let mut source = inline::source(&cx.settings.bounds.volume_sources, &pv, is_read_only).map_err(|why| {
+            Reason::Unsupported.because(format!(
+                "the PV {} of the PVC {} cannot be mounted: {why}",
+                pv.name(),
+                pvc.name()
+            ))
+        })?;
+        source.set("name", volume.text("name"));
+        copy.visit("spec.volumes[]", &mut |found| {
+            if found["name"] == source["name"] {
+                found.clone_from(&source);
+            }
+        });
+        if let Some(group) = pv.annotation(GROUP).and_then(|group| group.parse::<u32>().ok()) {
+            copy.push("spec.securityContext.supplementalGroups", group.into());
+        }
+    }
+    if !volumes.is_empty() {
+        copy.set_annotation(INLINED, names_of(&volumes));
+    }
+    Ok(())
+}
+
+/// Whether an unscheduled copy waits for the copy of a PVC that has since been bound in the tenant.
+pub fn is_outdated(cx: &Context<'_>, pod: &Value, copy: &Value) -> bool {
+    names_of(&own_volumes(cx, pod)) != copy.annotation(INLINED).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use sublet_crds::NfsExport;
+
+    use super::*;
+    use crate::resource::{POD, PV};
+    use crate::testing::World;
+
+    #[test]
+    fn a_copy_gets_an_own_pv_as_an_inline_volume_only_if_the_class_allows_it() {
+        let mut world = World::new();
+        let annotations = json!({"pv.kubernetes.io/bind-completed": "yes", own::OWN_VOLUME: "true"});
+        let pvc = json!({"metadata": {"uid": "pvc-uid", "annotations": annotations}, "spec": {"volumeName": "share"}});
+        world.put(Side::Tenant, &PVC.at("shop", "data"), pvc);
+        let reference = json!({"namespace": "shop", "name": "data", "uid": "pvc-uid"});
+        let spec = json!({"claimRef": reference, "nfs": {"server": "nfs.test", "path": "/a"}});
+        world.put(Side::Tenant, &PV.at("", "share"), json!({"spec": spec})).set_annotation(GROUP, "777");
+        let volume = json!({"name": "files", "persistentVolumeClaim": {"claimName": "data", "readOnly": true}});
+        let pod = POD.at("shop", "web").object(json!({"spec": {"volumes": [volume]}}));
+        let mut copy = pod.clone();
+        assert!(is_outdated(&world.context(), &pod, &copy));
+        let problem = inline_own_volumes(&world.context(), &pod, &mut copy).unwrap_err();
+        assert!(problem.message.contains("does not allow the NFS export nfs.test:/a"), "{}", problem.message);
+
+        let export = NfsExport { server: "nfs.test".into(), path: "/a".into(), subdirectories: false };
+        world.settings.bounds.volume_sources.nfs.push(export);
+        assert!(inline_own_volumes(&world.context(), &pod, &mut copy).is_ok());
+        let inlined = json!({"name": "files", "nfs": {"server": "nfs.test", "path": "/a", "readOnly": true}});
+        assert_eq!(copy["spec"], json!({"volumes": [inlined], "securityContext": {"supplementalGroups": [777]}}));
+        assert!(!is_outdated(&world.context(), &pod, &copy));
+    }
 }

@@ -1,0 +1,227 @@
+//! Binds PVCs to the PVs that a tenant has created itself. All of it happens in the tenant: such a PVC has no copy.
+//!
+//! kube-controller-manager's binder is off in a tenant, since it would also act on the PVCs that the host provisions.
+
+use serde_json::{Value, json};
+
+use super::{BOUND, BOUND_BY_CONTROLLER, STORAGE, class_name, is_bound, lose, request};
+use crate::json::Json;
+use crate::patch::with_resource_version;
+use crate::quantity;
+use crate::resource::{Key, PV, PVC, STORAGE_CLASS};
+use crate::selector::Selector;
+use crate::sync::fields::NOT_HONORED;
+use crate::sync::{Context, Side, Verb, copy, mirror};
+
+/// The CSI driver that a mirror of a host's PV names.
+pub const MIRROR_DRIVER: &str = "host.sublet.dev";
+/// Annotation on a PVC that was bound here. Its `volumeName` cannot tell, since any PV could be given that name later.
+pub const OWN_VOLUME: &str = "sublet.dev/own-volume";
+pub const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
+const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+
+pub fn is_own_pv(pv: &Value) -> bool {
+    !mirror::is_mirror(pv) && pv.text("spec.csi.driver") != MIRROR_DRIVER
+}
+
+/// Whether the PVC is bound to a PV of the tenant's own.
+pub fn has_own_pv(pvc: &Value) -> bool {
+    is_bound(pvc) && pvc.annotation(OWN_VOLUME).is_some()
+}
+
+/// Whether only a PV of the tenant's own will do. On the host, a name or a selector could find someone else's.
+pub fn needs_own_pv(pvc: &Value) -> bool {
+    has_own_pv(pvc) || !is_bound(pvc) && (!pvc.text("spec.volumeName").is_empty() || pvc.has("spec.selector"))
+}
+
+/// The PV of the tenant's own that the PVC names.
+pub fn named_pv(cx: &Context<'_>, pvc: &Value) -> Option<Value> {
+    cx.get(Side::Tenant, &PV.at("", pvc.text("spec.volumeName"))).filter(is_own_pv)
+}
+
+fn is_reserved_for(pv: &Value, pvc: &Value) -> bool {
+    claim_key(pv) == Key::of(pvc) && ["", pvc.uid()].contains(&pv.text("spec.claimRef.uid"))
+}
+
+pub fn is_claimed_by(pv: &Value, pvc: &Value) -> bool {
+    claim_key(pv) == Key::of(pvc) && pv.text("spec.claimRef.uid") == pvc.uid()
+}
+
+fn claim_key(pv: &Value) -> Key {
+    Key::new(pv.text("spec.claimRef.namespace"), pv.text("spec.claimRef.name"))
+}
+
+fn capacity(pv: &Value) -> &Value {
+    &pv.at("spec.capacity")[STORAGE]
+}
+
+/// Why the PV cannot serve the PVC. One that is reserved for it need not be of its StorageClass.
+fn mismatch(pv: &Value, pvc: &Value) -> Option<&'static str> {
+    let is_block = |object: &Value| object.text("spec.volumeMode") == "Block";
+    let has_mode = |mode: &Value| pv.items("spec.accessModes").contains(mode);
+    let is_same_class = class_name(pv).unwrap_or_default() == class_name(pvc).unwrap_or_default();
+    let attributes = "spec.volumeAttributesClassName";
+    let faults = [
+        (pv.has("spec.claimRef") && !is_reserved_for(pv, pvc), "has the claimRef of another PVC"),
+        (pv.is_terminating(), "is being deleted"),
+        (quantity::exceeds(request(pvc), capacity(pv)), "is too small"),
+        (!is_same_class && !is_reserved_for(pv, pvc), "has another storageClassName"),
+        (pv.text(attributes) != pvc.text(attributes), "has another volumeAttributesClassName"),
+        (is_block(pv) != is_block(pvc), "has another volumeMode"),
+        (!pvc.items("spec.accessModes").iter().all(has_mode), "lacks one of the PVC's accessModes"),
+    ];
+    faults.into_iter().find_map(|(applies, fault)| applies.then_some(fault))
+}
+
+/// The PV for a PVC that is not bound: the one that it names, or one that is reserved for it, or the smallest.
+fn choose(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
+    let name = pvc.text("spec.volumeName");
+    if !name.is_empty() {
+        let pv = named_pv(cx, pvc).ok_or_else(|| {
+            format!("spec.volumeName can name only a PV that was created in the tenant, and {name:?} is none")
+        })?;
+        return match mismatch(&pv, pvc).filter(|_| !is_claimed_by(&pv, pvc)) {
+            Some(fault) => Err(format!("the PV {name} {fault}")),
+            None => Ok(pv),
+        };
+    }
+    let selector = Selector::of(pvc.at("spec.selector"));
+    let fits = |pv: &Value| mismatch(pv, pvc).is_none() && (is_reserved_for(pv, pvc) || selector.matches(pv.labels()));
+    let rank = |pv: &Value| {
+        let (modes, size) = (pv.items("spec.accessModes").len(), quantity::thousandths(capacity(pv)));
+        (!is_claimed_by(pv, pvc), !is_reserved_for(pv, pvc), modes, size, pv.name().to_owned())
+    };
+    let pvs = cx.view().list(Side::Tenant, PV, "");
+    let best = pvs.into_iter().filter(|pv| is_own_pv(pv) && fits(pv)).min_by_key(rank);
+    best.ok_or_else(|| "no PV that was created in the tenant fits this PVC, and the host provisions none for it".into())
+}
+
+/// Whether the copy should make way for a PV that came after its PVC. It has no PV, and nothing is provisioning one.
+pub fn replaces(cx: &Context<'_>, pvc: &Value, copy: &Value) -> bool {
+    let is_idle = |copy: &Value| {
+        copy.text("spec.volumeName").is_empty()
+            && cx.get(Side::Host, &STORAGE_CLASS.at("", copy.text("spec.storageClassName"))).is_none()
+    };
+    !is_bound(pvc)
+        && is_idle(copy)
+        && choose(cx, pvc).is_ok()
+        && cx.view().live(Side::Host, &PVC.of(copy)).is_some_and(|live| is_idle(&live))
+}
+
+/// Takes the next step for a PVC that has no copy. Returns false if the PVC is the host's to provision.
+pub fn bind(cx: &mut Context<'_>, pvc: &Value) -> bool {
+    if has_own_pv(pvc) {
+        follow_pvc(cx, pvc);
+    } else if is_bound(pvc) || pvc.is_terminating() {
+        return false;
+    } else {
+        match choose(cx, pvc) {
+            Ok(pv) => take(cx, pvc, &pv),
+            Err(why) if needs_own_pv(pvc) || has_static_class(cx, pvc) => cx.warn(PVC, pvc, "FailedBinding", &why),
+            Err(_) => return false,
+        }
+    }
+    true
+}
+
+fn has_static_class(cx: &Context<'_>, pvc: &Value) -> bool {
+    let address = STORAGE_CLASS.at("", class_name(pvc).unwrap_or_default());
+    cx.get(Side::Host, &address).is_none()
+        && cx.get(Side::Tenant, &address).is_some_and(|class| class["provisioner"] == NO_PROVISIONER)
+}
+
+/// The PV is written first, so that of two PVCs only one gets it.
+fn take(cx: &mut Context<'_>, pvc: &Value, pv: &Value) {
+    let held = cx.view().live(Side::Host, &cx.copy_address(PVC, &Key::of(pvc)));
+    if held.is_some_and(|held| copy::is_copy_of(&held, pvc)) {
+        return;
+    }
+    if !is_claimed_by(pv, pvc) {
+        return claim(cx, pv, pvc);
+    }
+    let mut binding = json!({
+        "metadata": {"annotations": {BOUND: "yes", OWN_VOLUME: "true"}},
+        "spec": {"volumeName": pv.name()},
+    });
+    if pvc.text("spec.volumeName").is_empty() {
+        binding.set_annotation(BOUND_BY_CONTROLLER, "yes");
+    }
+    cx.write(Side::Tenant, PVC.of(pvc), Verb::Merge(with_resource_version(pvc, binding)));
+}
+
+fn claim(cx: &mut Context<'_>, pv: &Value, pvc: &Value) {
+    let mut reference = pvc["metadata"].pick(&["name", "namespace", "uid"]);
+    reference.set("apiVersion", PVC.api_version);
+    reference.set("kind", PVC.kind);
+    let mut patch = json!({"spec": {"claimRef": reference}});
+    if !pv.has("spec.claimRef") {
+        patch.set_annotation(BOUND_BY_CONTROLLER, "yes");
+    }
+    cx.write(Side::Tenant, PV.of(pv), Verb::Merge(with_resource_version(pv, patch)));
+}
+
+/// The rest of the status is left to the tenant, as a plain cluster leaves it to CSI drivers.
+fn follow_pvc(cx: &mut Context<'_>, pvc: &Value) {
+    match named_pv(cx, pvc) {
+        Some(pv) if is_claimed_by(&pv, pvc) => {
+            if pvc.text("status.phase") != "Bound" {
+                let mut status = pvc["status"].clone();
+                status.set("phase", "Bound");
+                status.set("accessModes", pv.at("spec.accessModes").clone());
+                status.set("capacity", pv.at("spec.capacity").clone());
+                cx.set_status(PVC, pvc, &status);
+            }
+            if quantity::exceeds(request(pvc), capacity(&pv)) {
+                cx.warn(PVC, pvc, NOT_HONORED, "nothing expands a PV that was created in the tenant");
+            }
+        }
+        Some(pv) if !pv.has("spec.claimRef") || is_reserved_for(&pv, pvc) => claim(cx, &pv, pvc),
+        _ => lose(cx, pvc),
+    }
+}
+
+/// Keeps the phase of a PV of the tenant's own.
+pub fn follow_pv(cx: &mut Context<'_>, pv: &Value) {
+    if pv.text("spec.claimRef.uid").is_empty() {
+        return set_phase(cx, pv, "Available");
+    }
+    let address = PVC.keyed(&claim_key(pv));
+    let is_holder = |pvc: &Value| is_claimed_by(pv, pvc);
+    let Some(pvc) = cx.get(Side::Tenant, &address).filter(is_holder) else {
+        // The cache may not have a new PVC yet.
+        if pv.text("status.phase") == "Released" || cx.view().live(Side::Tenant, &address).filter(is_holder).is_none() {
+            release(cx, pv);
+        }
+        return;
+    };
+    let name = pvc.text("spec.volumeName");
+    if has_own_pv(&pvc) && name == pv.name() {
+        set_phase(cx, pv, "Bound");
+    } else if is_bound(&pvc) {
+        // The PVC got another PV. A reservation that a user made stays.
+        let patch = if pv.annotation(BOUND_BY_CONTROLLER).is_some() {
+            json!({"metadata": {"annotations": {BOUND_BY_CONTROLLER: null}}, "spec": {"claimRef": null}})
+        } else {
+            json!({"spec": {"claimRef": {"uid": null}}})
+        };
+        cx.write(Side::Tenant, PV.of(pv), Verb::Merge(with_resource_version(pv, patch)));
+    }
+}
+
+fn release(cx: &mut Context<'_>, pv: &Value) {
+    set_phase(cx, pv, "Released");
+    let policy = pv.text("spec.persistentVolumeReclaimPolicy");
+    if matches!(policy, "Delete" | "Recycle") && pv.annotation(PROVISIONED_BY).is_none() {
+        let message = format!("the reclaim policy {policy} has no effect on a PV that was created in the tenant");
+        cx.warn(PV, pv, NOT_HONORED, &message);
+    }
+}
+
+fn set_phase(cx: &mut Context<'_>, pv: &Value, phase: &str) {
+    let mut status = pv["status"].clone();
+    status.set("phase", phase);
+    cx.set_status(PV, pv, &status);
+}
+
+#[cfg(test)]
+mod tests;

@@ -33,6 +33,7 @@ pub fn source(allowed: &VolumeSources, pv: &Value, is_read_only: bool) -> Result
     let terms = [
         (!pv.items("spec.mountOptions").is_empty() || pv.annotation(LEGACY_MOUNT_OPTIONS).is_some(), "mountOptions"),
         (pv.has("spec.nodeAffinity"), "nodeAffinity"),
+        (pv.text("spec.volumeMode") == "Block", "the volumeMode Block"),
         (pv.texts("spec.accessModes").any(|mode| mode == "ReadWriteOncePod"), "ReadWriteOncePod"),
     ];
     if let Some((_, term)) = terms.into_iter().find(|(is_set, _)| *is_set) {

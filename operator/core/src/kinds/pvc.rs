@@ -2,8 +2,11 @@
 
 pub mod inline;
 pub mod own;
+mod state;
 
 use serde_json::{Value, json};
+pub use state::LEGACY_CLASS;
+use state::{BOUND, BOUND_BY_CONTROLLER, STORAGE, class_name, is_bound, lose, request, with_tenants_conditions};
 
 use super::host_classes;
 use super::snapshot::{self, SNAPSHOT};
@@ -14,16 +17,10 @@ use crate::sync::fields::{self, Fields, Newer};
 use crate::sync::{Context, Kind, Side, Topic, Verb, annotations, copy, mirror};
 use crate::{names, quantity};
 
-const BOUND: &str = "pv.kubernetes.io/bind-completed";
-const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
 /// Annotation on a copy: what a restored PVC asked for when it adopted the copy. Only another request resizes the copy.
 const RESTORED_REQUEST: &str = "sublet.dev/restored-request";
-/// Kubernetes still obeys it, and prefers it to `spec.storageClassName`.
-pub const LEGACY_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const HOST_SELECTS_NODE: &str = "the annotation volume.kubernetes.io/selected-node has no effect in a tenant: the host's scheduler chooses the node";
-const STORAGE: &str = "storage";
-const UNUSED: &str = "Unused";
 const SOURCES: [&str; 2] = ["spec.dataSource", "spec.dataSourceRef"];
 
 /// Of a PVC that gets a copy. One with a `selector` or a `volumeName` gets none, and is left to [`own`].
@@ -88,10 +85,6 @@ fn without_copy(cx: &mut Context<'_>, pvc: &Value) {
     }
 }
 
-fn is_bound(pvc: &Value) -> bool {
-    pvc.annotation(BOUND).is_some()
-}
-
 /// `volumeName` is immutable, so after a restore the PV's name in the tenant may not be its name on the host.
 fn state_volume(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
     if is_bound(pvc) {
@@ -148,10 +141,6 @@ fn translate(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
         copy.visit(&format!("{path}.name"), &mut |name| copy::rename(pvc.namespace(), name));
     }
     Ok(copy)
-}
-
-fn class_name(pvc: &Value) -> Option<&str> {
-    pvc.annotation(LEGACY_CLASS).or(pvc.at("spec.storageClassName").as_str())
 }
 
 fn own_class(cx: &Context<'_>, pvc: &Value) -> Option<String> {
@@ -223,10 +212,6 @@ fn is_outgrown(pvc: &Value, copy: &Value) -> bool {
         && !quantity::exceeds(request(pvc), &copy.at("status.capacity")[STORAGE])
 }
 
-fn request(pvc: &Value) -> &Value {
-    &pvc.at("spec.resources.requests")[STORAGE]
-}
-
 /// Where the tenant's API server would refuse that, `status.capacity` alone has the size.
 fn raise_request(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
     let class = cx.get(Side::Tenant, &STORAGE_CLASS.at("", pvc.text("spec.storageClassName"))).unwrap_or_default();
@@ -240,32 +225,6 @@ fn raise_request(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
         );
         let patch = with_resource_version(pvc, copy.pick(&["spec.resources.requests"]));
         cx.write(Side::Tenant, PVC.of(pvc), Verb::Merge(patch));
-    }
-}
-
-/// From 1.37 each side's controller keeps the condition `Unused` for its own pods, and puts it back if it goes.
-fn with_tenants_conditions(pvc: &Value, mut status: Value) -> Value {
-    let mut conditions = status.unset("conditions").unwrap_or_default().items("").to_vec();
-    conditions.retain(|condition| condition["type"] != UNUSED);
-    if let Some((place, own)) = pvc.items("status.conditions").iter().enumerate().find(|(_, own)| own["type"] == UNUSED)
-    {
-        conditions.insert(place.min(conditions.len()), own.clone());
-    }
-    if !conditions.is_empty() {
-        status.set("conditions", conditions);
-    }
-    status
-}
-
-/// Marks the PVC Lost. Provisioning an empty PV instead would hide the data loss.
-fn lose(cx: &mut Context<'_>, pvc: &Value) {
-    if pvc.text("status.phase") == "Lost" {
-        cx.state(Topic::LostClaims, Key::of(pvc).to_string().into());
-    }
-    if cx.view().live(Side::Host, &cx.copy_address(PVC, &Key::of(pvc))).is_none() {
-        cx.warn(PVC, pvc, "ClaimLost", "Bound claim has lost its PersistentVolume. Data on the volume is lost!");
-        let status = with_tenants_conditions(pvc, json!({"phase": "Lost"}));
-        mirror::set_status(cx, PVC, pvc, &status);
     }
 }
 

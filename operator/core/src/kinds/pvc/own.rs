@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-use super::{BOUND, BOUND_BY_CONTROLLER, STORAGE, class_name, is_bound, lose, request};
+use super::state::{BOUND, BOUND_BY_CONTROLLER, STORAGE, class_name, is_bound, lose, request};
 use crate::json::Json;
 use crate::patch::with_resource_version;
 use crate::quantity;

@@ -1,3 +1,4 @@
+use super::state::UNUSED;
 use super::*;
 use crate::kinds::pv;
 use crate::resource::Address;

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{NAME_PATTERN, Quantity, Resources, Selector};
 
+const SERVER_PATTERN: &str = r"^[A-Za-z0-9:][-A-Za-z0-9.:]*$";
+/// No step is `.` or `..`.
+const EXPORT_PATTERN: &str = r"^/(\.*([-A-Za-z0-9_@+=]|\{name\}|\{namespace\})\.*/?)*$";
 /// The form of a registry, with any path.
 const REPOSITORY_PATTERN: &str = r"^[A-Za-z0-9][-A-Za-z0-9.]*(:[0-9]{1,5})?(/[-a-z0-9._]+)*$";
 
@@ -50,6 +53,8 @@ pub struct WorkloadBounds {
     /// The host's StorageClasses that tenants see and may use. Default: all.
     #[schemars(inner(pattern(NAME_PATTERN)))]
     pub storage_classes: Option<Vec<String>>,
+    /// The sources of a tenant's own PVs that its pods may mount. Default: none.
+    pub volume_sources: VolumeSources,
     /// The host's IngressClasses that tenants see and may use. Default: all.
     #[schemars(inner(pattern(NAME_PATTERN)))]
     pub ingress_classes: Option<Vec<String>>,
@@ -58,6 +63,28 @@ pub struct WorkloadBounds {
     pub quota: BTreeMap<String, Quantity>,
     /// A LimitRange for each container. Default: none.
     pub limit_range: ContainerRange,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(default)]
+pub struct VolumeSources {
+    /// The NFS exports. A node mounts them from its own address, whatever NetworkPolicy says. Default: none.
+    #[schemars(length(max = 64))]
+    pub nfs: Vec<NfsExport>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct NfsExport {
+    /// The server's hostname or IP address, as a PV must spell it.
+    #[schemars(pattern(SERVER_PATTERN))]
+    pub server: String,
+    /// An absolute path, in which `{name}` and `{namespace}` stand for the tenant's.
+    #[schemars(pattern(EXPORT_PATTERN))]
+    pub path: String,
+    /// Also allows the paths below it, where a tenant's symbolic link can lead to the server's other exports.
+    /// Default: false.
+    #[serde(default)]
+    pub subdirectories: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

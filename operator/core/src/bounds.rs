@@ -24,6 +24,9 @@ pub struct Bounds {
     pub runtime_class: Option<String>,
     pub image_rewrites: Vec<ImageRewrite>,
     pub storage_classes: Offer,
+    /// With the tenant's name and namespace filled in.
+    #[serde(default)]
+    pub volume_sources: sublet_crds::VolumeSources,
     pub ingress_classes: Offer,
     pub service_types: Offer,
     /// With the tenant's name and namespace filled in.

@@ -52,10 +52,11 @@ async fn what_gets_past_admission_is_refused_by_the_syncer() -> Result<()> {
     assert!(space.until_event("web", "Unsupported").await?.text("message").contains("externalIPs"));
 
     let volume = json!({"name": "data", "nfs": {"server": "192.0.2.1", "path": "/"}});
+    let source = json!({"apiGroup": "example.com", "kind": "Archive", "name": "old"});
     let create = [&as_syncer[..], &["create", "--filename=-"]].concat();
     for (resource, name, field, fields) in [
         (POD, "mounter", "nfs", oversized(json!({"spec": {"volumes": [volume]}}))),
-        (PVC, "picker", "volumeName", claim(&json!({"volumeName": space.name}))),
+        (PVC, "filled", "dataSourceRef", claim(&json!({"dataSourceRef": source}))),
     ] {
         let original = space.at(resource, name).object(fields);
         tenant.kubectl_with_input(&create, &original.to_string()).await?;

@@ -31,6 +31,7 @@ mod network_policy;
 mod node_selection;
 mod overlay;
 mod own_nodes;
+mod own_volumes;
 mod packaging;
 mod plugins;
 mod programs;

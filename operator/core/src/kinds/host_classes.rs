@@ -26,7 +26,12 @@ const FIRST_RANGE: &str = "kubernetes";
 
 pub fn kinds(settings: &Settings) -> Vec<Kind> {
     let mut kinds = vec![
-        mirror::kind_with_advice(STORAGE_CLASS, show_storage_class, |cx, class| own_class(cx, STORAGE_CLASS, class)),
+        mirror::kind_with_advice(STORAGE_CLASS, show_storage_class, |cx, class| {
+            // Such a class serves the tenant's own PVs.
+            let is_static = class["provisioner"] == "kubernetes.io/no-provisioner"
+                && cx.get(Side::Host, &STORAGE_CLASS.of(class)).is_none();
+            own_class(cx, STORAGE_CLASS, class).filter(|_| !is_static)
+        }),
         mirror::kind_with_advice(INGRESS_CLASS, show_ingress_class, |_, class| {
             let is_installed =
                 class.annotation(APPLIED).is_some() || CHART_LABELS.iter().any(|key| class.label(key).is_some());

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::admission::{condition, rule};
 use super::host_classes::{self, APPLIED, CHART_LABELS};
+use super::pvc::own::{NO_PROVISIONER, OWN_VOLUME};
 use super::snapshot::{self, SNAPSHOT};
 use super::{node, pvc};
 use crate::json::Json;
@@ -160,7 +161,7 @@ fn mirrored_classes() -> Policy {
 /// Objects that only the host's controllers would act on, and statuses that these write.
 fn without_effect(cx: &Context<'_>) -> Policy {
     let classes = cx.view().list(Side::Tenant, STORAGE_CLASS, "");
-    let own: Value = classes.iter().filter(|class| !mirror::is_mirror(class)).map(Json::name).collect();
+    let own: Value = classes.iter().filter(|class| !mirror::is_mirror(class) && class["provisioner"] != NO_PROVISIONER).map(Json::name).collect();
     let hosts_only = [
         STORAGE_CLASS.plural,
         RUNTIME_CLASS.plural,
@@ -189,7 +190,7 @@ fn without_effect(cx: &Context<'_>) -> Policy {
         variables: None,
         validations: vec![
             validation(
-                format!("!(request.resource.resource in {})", json!(hosts_only)),
+                format!("!(request.resource.resource in {}) || object.?provisioner.orValue('') == '{NO_PROVISIONER}'", json!(hosts_only)),
                 "the host provisions volumes, runs pods and allocates ClusterIPs, and goes only by its own objects of \
                  this kind: nothing will act on this one",
             ),
@@ -204,7 +205,10 @@ fn without_effect(cx: &Context<'_>) -> Policy {
                 snapshot::FOREIGN_CONTENT,
             ),
             validation(
-                "request.operation != 'UPDATE' || object.?status == oldObject.?status",
+                format!(
+                    "request.operation != 'UPDATE' || object.?status == oldObject.?status \
+                     || object.metadata.?annotations[?'{OWN_VOLUME}'].hasValue()"
+                ),
                 "this status comes from the host, and Sublet puts it back",
             ),
         ],

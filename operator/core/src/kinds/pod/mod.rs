@@ -94,6 +94,7 @@ fn create(cx: &mut Context<'_>, pod: &Value) -> Result<(), Problem> {
         return Ok(());
     };
     update::record(&mut wanted, pod, &placement);
+    references::inline_own_volumes(cx, pod, &mut wanted)?;
     notices::of_new(cx, pod, &wanted);
     references::state(cx, pod);
     cx.in_order(|cx| {
@@ -131,11 +132,11 @@ fn follow(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
         cx.delete(Side::Host, POD, copy, Some(1));
     } else if !host_node.is_empty() {
         cx.write(Side::Tenant, POD.of(pod).part("binding"), Verb::Create(binding(cx, pod, host_node)));
-    } else if matches!(placement::decide(cx, pod, true), Ok(Decision::Host(now)) if update::is_placed_by(copy, &now)) {
+    } else if !references::is_outdated(cx, pod, copy) && matches!(placement::decide(cx, pod, true), Ok(Decision::Host(now)) if update::is_placed_by(copy, &now)) {
         let updated = update::plan(cx, pod, copy);
         status::carry_up(cx, pod, copy, updated);
     } else {
-        // A pod's placement cannot be edited.
+        // A pod's placement and volumes cannot be edited.
         cx.delete(Side::Host, POD, copy, Some(1));
     }
 }

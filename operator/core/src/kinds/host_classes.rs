@@ -23,6 +23,17 @@ pub const CHART_LABELS: [&str; 2] = ["app.kubernetes.io/name", "app.kubernetes.i
 const RANGES_SINCE: u32 = 33;
 /// The ServiceCIDR that the tenant's API server creates itself.
 const FIRST_RANGE: &str = "kubernetes";
+/// The handler that a node's default runtime stands in for, since none isolates less.
+const DEFAULT_HANDLER: &str = "runc";
+
+/// What runs the pods of a RuntimeClass in the tenant.
+pub enum Runtime {
+    /// The host's RuntimeClass of this name.
+    Class(String),
+    NodeDefault,
+    /// Nothing does, for this reason.
+    Missing(String),
+}
 
 pub fn kinds(settings: &Settings) -> Vec<Kind> {
     let mut kinds = vec![
@@ -32,7 +43,10 @@ pub fn kinds(settings: &Settings) -> Vec<Kind> {
                 class.annotation(APPLIED).is_some() || CHART_LABELS.iter().any(|key| class.label(key).is_some());
             (mirror::is_mirror(class) && is_installed).then(ingress_class_is_hosts)
         }),
-        mirror::kind_with_advice(RUNTIME_CLASS, show_runtime_class, |cx, class| own_class(cx, RUNTIME_CLASS, class)),
+        mirror::kind_with_advice(RUNTIME_CLASS, show_runtime_class, |cx, class| match runtime_of(cx, class) {
+            Runtime::Missing(why) => Some(format!("pods of this RuntimeClass will not start: {why}")),
+            Runtime::Class(_) | Runtime::NodeDefault => None,
+        }),
     ];
     if settings.minor >= RANGES_SINCE {
         kinds.push(mirror::kind_with_advice(
@@ -59,8 +73,29 @@ fn show_ingress_class(cx: &Context<'_>, class: &Value) -> Option<Value> {
 }
 
 fn show_runtime_class(cx: &Context<'_>, class: &Value) -> Option<Value> {
-    let offered = cx.settings.bounds.runtime_class.as_ref().is_none_or(|forced| forced == class.name());
-    offered.then(|| class.pick(&["handler", "overhead", "scheduling"]))
+    offers_runtime(cx, class).then(|| class.pick(&["handler", "overhead", "scheduling"]))
+}
+
+fn offers_runtime(cx: &Context<'_>, class: &Value) -> bool {
+    cx.settings.bounds.runtime_class.as_ref().is_none_or(|forced| forced == class.name())
+}
+
+/// A RuntimeClass of the tenant's own goes by its handler, since the host's of the same name may isolate less.
+pub fn runtime_of(cx: &Context<'_>, class: &Value) -> Runtime {
+    if mirror::is_mirror(class) {
+        return Runtime::Class(class.name().to_owned());
+    }
+    let handler = class.text("handler");
+    let classes = cx.view().list(Side::Host, RUNTIME_CLASS, "");
+    let fitting = classes.iter().filter(|hosts| offers_runtime(cx, hosts) && hosts.text("handler") == handler);
+    let chosen = fitting.map(Json::name).min_by_key(|name| (*name != class.name(), *name));
+    // Another RuntimeClass with that handler could tie the pod to some of the nodes.
+    let needs_none = handler == DEFAULT_HANDLER && cx.settings.bounds.runtime_class.is_none();
+    match chosen {
+        Some(name) if name == class.name() || !needs_none => Runtime::Class(name.to_owned()),
+        _ if needs_none => Runtime::NodeDefault,
+        _ => Runtime::Missing(format!("none of the host's RuntimeClasses on offer has the handler {handler}")),
+    }
 }
 
 /// The fields of a class's mirror. It is a default if the host's is, unless the tenant has chosen otherwise.

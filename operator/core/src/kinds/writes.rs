@@ -161,14 +161,8 @@ fn mirrored_classes() -> Policy {
 fn without_effect(cx: &Context<'_>) -> Policy {
     let classes = cx.view().list(Side::Tenant, STORAGE_CLASS, "");
     let own: Value = classes.iter().filter(|class| !mirror::is_mirror(class)).map(Json::name).collect();
-    let hosts_only = [
-        STORAGE_CLASS.plural,
-        RUNTIME_CLASS.plural,
-        SERVICE_CIDR.plural,
-        snapshot::CLASS.plural,
-        "volumeattributesclasses",
-    ];
-    let groups = ["", STORAGE_CLASS.group(), RUNTIME_CLASS.group(), SERVICE_CIDR.group(), SNAPSHOT.group()];
+    let hosts_only = [STORAGE_CLASS.plural, SERVICE_CIDR.plural, snapshot::CLASS.plural, "volumeattributesclasses"];
+    let groups = ["", STORAGE_CLASS.group(), SERVICE_CIDR.group(), SNAPSHOT.group()];
     let created = [&hosts_only[..], &[PVC.plural, SNAPSHOT.plural]].concat();
     let on_create = |resource: &str, holds: &str| {
         format!("request.operation != 'CREATE' || request.resource.resource != '{resource}' || ({holds})")
@@ -190,7 +184,7 @@ fn without_effect(cx: &Context<'_>) -> Policy {
         validations: vec![
             validation(
                 format!("!(request.resource.resource in {})", json!(hosts_only)),
-                "the host provisions volumes, runs pods and allocates ClusterIPs, and goes only by its own objects of \
+                "the host provisions volumes and allocates ClusterIPs, and goes only by its own objects of \
                  this kind: nothing will act on this one",
             ),
             validation(

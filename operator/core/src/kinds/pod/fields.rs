@@ -22,12 +22,12 @@ pub const TABLE: &[Fields] = &[
         paths: &["spec"],
         // The host's Pod Security level decides on the host* fields and the security contexts.
         passed: "activeDeadlineSeconds hostAliases hostIPC hostNetwork hostPID hostUsers hostnameOverride os \
-                 readinessGates resources restartPolicy runtimeClassName securityContext shareProcessNamespace \
+                 readinessGates resources restartPolicy securityContext shareProcessNamespace \
                  terminationGracePeriodSeconds tolerations",
         translated: "affinity automountServiceAccountToken containers dnsConfig dnsPolicy enableServiceLinks \
                      ephemeralContainers hostname imagePullSecrets initContainers nodeName nodeSelector overhead \
-                     preemptionPolicy priority priorityClassName schedulerName schedulingGates serviceAccount \
-                     serviceAccountName setHostnameAsFQDN subdomain topologySpreadConstraints volumes",
+                     preemptionPolicy priority priorityClassName runtimeClassName schedulerName schedulingGates \
+                     serviceAccount serviceAccountName setHostnameAsFQDN subdomain topologySpreadConstraints volumes",
         refused: &[
             ("resourceClaims", "devices are allocated on the host; ask for them in resources.limits"),
             (

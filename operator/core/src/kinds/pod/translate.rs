@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::fields::{FULL_HOSTNAME, NEWER, TABLE};
-use super::{affinity, disruption, downward, identity, references, token};
+use super::{affinity, disruption, downward, identity, references, runtime, token};
 use crate::json::{Json, merge};
 use crate::kinds::{links, network_policy};
 use crate::names;
@@ -48,6 +48,7 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
             "priorityClassName": priority_class(cx, pod).map(|class| &class.name),
         }),
     );
+    let runtime = runtime::select(cx, pod, &mut spec)?;
     super::imposed::apply(&cx.settings.bounds, &mut spec)?;
     references::rename_in_spec(pod, &mut spec);
     downward::redirect_volumes(cx.settings, &mut spec);
@@ -62,6 +63,7 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
     // Only its metadata is recorded, because its spec is not kept by patching.
     let mut copy = crate::patch::recorded(cx.copy_address(POD, &Key::of(pod)).object(metadata(cx, pod, None)));
     copy.set("spec", crate::json::without_nulls(spec));
+    runtime::apply(cx, pod, &runtime, &mut copy);
     Ok(Some(copy))
 }
 

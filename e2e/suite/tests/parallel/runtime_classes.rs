@@ -24,10 +24,9 @@ async fn a_pod_of_the_tenants_runtime_class_has_its_overhead_and_starts_only_if_
 
     let event = space.until_event("absent", "FailedCreatePodSandBox").await?;
     assert!(event.text("message").contains("the handler absent"), "{event}");
-    let is_held = |found: &Value| {
-        found.condition("PodReadyToStartContainers").is_some_and(|sandbox| sandbox["status"] == "False")
-    };
-    let held = space.until(POD, "absent", is_held).await?;
-    assert!(held.has("spec.nodeName") && held.text("status.phase") == "Pending", "{held}");
+    // The kubelet's own word that it has come to the volume and stopped there.
+    space.until_event("absent", "FailedMount").await?;
+    let held = space.until(POD, "absent", |found| found.has("spec.nodeName")).await?;
+    assert_eq!(held.text("status.phase"), "Pending");
     Ok(())
 }

@@ -44,7 +44,8 @@ pub struct WorkloadBounds {
     /// Given to every new pod. The host taints that they tolerate are hidden from the tenant. Default: none.
     #[schemars(length(max = 32))]
     pub tolerations: Vec<Toleration>,
-    /// The host's RuntimeClass that every new pod gets. A pod that names another is refused. Default: the pod's own.
+    /// The host's RuntimeClass that every new pod gets. A pod that asks for another handler is refused. Default: the
+    /// pod's own.
     #[schemars(pattern(NAME_PATTERN))]
     pub runtime_class_name: Option<String>,
     /// Where images are pulled from instead. The first entry that matches applies. Default: none.

@@ -81,7 +81,7 @@ async fn pods(tenant: &Tenant, space: &Space, runtime: &str) -> Result<()> {
     };
     tenant.host.until(&POD.of(&copy), "has the rewritten images", rewritten).await?;
 
-    tenant.create(&RUNTIME_CLASS.at("", HIDDEN), json!({"handler": "runc"})).await?;
+    tenant.create(&RUNTIME_CLASS.at("", HIDDEN), json!({"handler": "other"})).await?;
     let other = oversized(json!({"spec": {"runtimeClassName": HIDDEN}}));
     let reason = refusal(tenant, &space.at(POD, "other-runtime"), other).await?;
     ensure!(reason.contains("does not allow the RuntimeClass"), "{reason}");

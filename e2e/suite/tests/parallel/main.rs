@@ -40,6 +40,7 @@ mod recovery;
 mod restored_claims;
 mod retention;
 mod rollback;
+mod runtime_classes;
 mod schedulers;
 mod services;
 mod sharing;

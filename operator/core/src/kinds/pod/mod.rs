@@ -10,6 +10,7 @@ mod imposed;
 pub(super) mod notices;
 mod placement;
 mod references;
+mod runtime;
 mod status;
 #[cfg(test)]
 mod tests;

@@ -68,7 +68,8 @@ pub fn plan(cx: &mut Context<'_>, pod: &Value, copy: &Value) -> bool {
             patch.visit("spec", &mut |spec| imposed::rewrite_images(&cx.settings.bounds, spec));
             cx.write(Side::Host, address.clone(), Verb::MergeLists(patch));
         }
-        if let Some(patch) = resources {
+        if let Some(mut patch) = resources {
+            super::runtime::keep_overhead(pod, copy, &mut patch);
             // The subresource ignores metadata.
             cx.write(Side::Host, address.clone().part("resize"), Verb::MergeLists(patch.clone()));
             cx.write(Side::Host, address.clone(), Verb::MergeLists(patch.pick(&["metadata"])));

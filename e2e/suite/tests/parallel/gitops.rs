@@ -71,6 +71,9 @@ async fn a_tenant_is_reached_through_traefik_and_keeps_its_manifests() -> Result
         outside.get(&BOAT.at("harbour", "ferry")).await?.context("it answers 404")
     })
     .await?;
+    let discovery = outside.get_path("/.well-known/openid-configuration").await?;
+    assert_eq!(discovery.text("jwks_uri"), format!("https://{site}:8443/openid/v1/jwks"));
+    assert!(!outside.get_path("/openid/v1/jwks").await?.items("keys").is_empty());
 
     tenant.edit(json!({"expose": null})).await?;
     host.until_gone(&INGRESS.at(namespace, &format!("{name}-api"))).await

@@ -49,6 +49,17 @@ async fn a_pod_calls_its_own_api_server_with_its_own_rights_and_its_copy_holds_n
     let denied = space.exec("reader", &format!("/fixture call {}", space.at(SECRET, "login").path())).await?;
     assert!(denied.starts_with("403 ") && denied.contains(&format!("system:serviceaccount:{account}")), "{denied}");
 
+    // The pod checks the certificate against the name that discovery gives.
+    let (name, keys) = ("kubernetes.default.svc.cluster.local", "/openid/v1/jwks");
+    let read = async |path: &str| -> Result<Value> {
+        let answer = space.exec("reader", &format!("KUBERNETES_SERVICE_HOST={name} /fixture call {path}")).await?;
+        Ok(serde_json::from_str(answer.strip_prefix("200 ").with_context(|| format!("{path}: {answer}"))?)?)
+    };
+    let discovery = read("/.well-known/openid-configuration").await?;
+    assert_eq!(discovery.text("issuer"), format!("https://{name}"));
+    assert_eq!(discovery.text("jwks_uri"), format!("https://{name}{keys}"));
+    assert!(!read(keys).await?.items("keys").is_empty());
+
     let mounted = "/var/run/secrets/kubernetes.io/serviceaccount";
     assert_eq!(space.exec("reader", &format!("cat {mounted}/namespace")).await?, space.name);
     assert_eq!(space.exec("reader", "echo $PASSWORD").await?, "open-sesame");

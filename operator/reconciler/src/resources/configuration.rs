@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::pod_spec::literal;
-use sublet_core::settings::{API_PORT, CLUSTER_DOMAIN, SYNCER_PORT};
+use sublet_core::settings::{API_PORT, SYNCER_PORT};
 use sublet_core::{access, activity, names};
 use sublet_crds::Tuning;
 
-use super::audit_policy;
 use super::replicas::Replicas;
 use super::secrets::{BUNDLE, Issued};
+use super::{audit_policy, issuer};
 use crate::names::{ETCD_CLIENT_PORT, ETCD_HEALTH_PORT, ETCD_PEER_PORT, hostname};
 use crate::oidc;
 use crate::records::EtcdAccount;
@@ -106,7 +106,7 @@ pub fn etcd(config: &Config<'_>, replicas: &Replicas) -> Vec<String> {
     command.0.iter().map(|flag| etcd::spelt_for(&config.stage.etcd, flag)).collect()
 }
 
-pub fn api_server(config: &Config<'_>, replicas: &Replicas) -> Vec<String> {
+pub fn api_server(config: &Config<'_>, replicas: &Replicas, jwks_uri: Option<&str>) -> Vec<String> {
     let flags = [
         ("advertise-address", "$(POD_IP)"),
         ("secure-port", &API_PORT.to_string()),
@@ -123,7 +123,8 @@ pub fn api_server(config: &Config<'_>, replicas: &Replicas) -> Vec<String> {
         ("service-node-port-range", "1-65535"),
         ("endpoint-reconciler-type", "none"),
         ("kubelet-preferred-address-types", "InternalDNS,InternalIP,ExternalDNS,ExternalIP,Hostname"),
-        ("service-account-issuer", &format!("https://kubernetes.default.svc.{CLUSTER_DOMAIN}")),
+        ("service-account-issuer", &issuer::url()),
+        (issuer::JWKS_FLAG, jwks_uri.unwrap_or_default()),
         ("requestheader-allowed-names", "front-proxy-client"),
         ("requestheader-username-headers", "X-Remote-User"),
         ("requestheader-group-headers", "X-Remote-Group"),

@@ -11,9 +11,9 @@ use sublet_crds::{ControlPlaneResources, Tuning};
 
 use super::configuration::{self, CONFIG, DATA, PKI, SHUTDOWN_DELAY_SECONDS, is_tuned_for_density};
 use super::desired::{amount, mount, read_only_mount, requirements};
-use super::first_release;
 use super::replicas::Replicas;
 use super::secrets::Issued;
+use super::{first_release, issuer};
 use crate::names::{ETCD_CLIENT_PORT, ETCD_HEALTH_PORT};
 use crate::observe::Observed;
 use crate::pods::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER};
@@ -56,13 +56,14 @@ pub fn all(config: &Config<'_>, observed: &Observed<'_>, replicas: &Replicas, is
     }
 
     let https = |path| HTTPGetAction { scheme: Some("HTTPS".into()), ..http_get(path, API_PORT) };
+    let jwks_uri = issuer::jwks_uri(config, observed);
     let api_server = Container {
         ports: Some(vec![container_port("https", API_PORT)]),
         security_context: Some(pod_spec::with_net_bind_service()),
         startup_probe: Some(pod_spec::startup_probe(https("/readyz"))),
         readiness_probe: Some(probe(https("/readyz"), if is_tuned_for_density(config) { 10 } else { 5 }, 5, None)),
         liveness_probe: liveness(https("/livez?exclude=etcd")),
-        ..kubernetes(API_SERVER, &images.api_server, configuration::api_server(config, replicas))
+        ..kubernetes(API_SERVER, &images.api_server, configuration::api_server(config, replicas, jwks_uri.as_deref()))
     };
     let manager = configuration::controller_manager(config, replicas, issued);
     let containers = [

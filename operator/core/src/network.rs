@@ -140,7 +140,7 @@ impl Isolation {
         public.into_iter().flatten().chain(private).filter(|block| self.has_family(block.range)).collect()
     }
 
-    fn has_family(&self, range: IpNet) -> bool {
+    pub(crate) fn has_family(&self, range: IpNet) -> bool {
         let same = |known: &IpNet| known.addr().is_ipv4() == range.addr().is_ipv4();
         self.service_ranges.is_empty() || self.service_ranges.iter().any(same)
     }

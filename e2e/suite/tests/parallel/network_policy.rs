@@ -30,7 +30,8 @@ async fn every_part_of_a_tenant_is_fenced_off_from_all_but_the_trusted_namespace
     let (host, neighbour) = tokio::try_join!(Cluster::host(), second_tenant())?;
     let (watch, plain, next_door) =
         tokio::try_join!(host.space("watch"), host.space("plain"), neighbour.space("next"))?;
-    let class = host.class(json!({"network": {"trustedNamespaces": [watch.name]}})).await?;
+    let class =
+        host.class(json!({"podSecurity": "privileged", "network": {"trustedNamespaces": [watch.name]}})).await?;
     let tenant =
         Tenant::own("fenced", json!({"className": class, "controlPlane": {"storage": {"ephemeral": true}}})).await?;
     let space = tenant.space("app").await?;
@@ -60,7 +61,17 @@ async fn every_part_of_a_tenant_is_fenced_off_from_all_but_the_trusted_namespace
             targets.iter().map(|(target, callers)| (target.as_str(), callers.contains(who))).collect();
         from.until_reaches("web", &expected).await.context(who)?;
     }
-    Ok(())
+
+    // A node may always reach its own pods, so this one is on neither's.
+    let (own, other) = tokio::try_join!(space.get(POD, "web"), next_door.get(POD, "web"))?;
+    let taken = [own.text("spec.nodeName"), other.text("spec.nodeName")];
+    let elsewhere =
+        json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "NotIn", "values": taken}]});
+    let affinity = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [elsewhere]}});
+    let agent = json!({"spec": {"hostNetwork": true, "affinity": {"nodeAffinity": affinity}}});
+    space.run("agent", pod("sleep 3600", agent)).await?;
+    let (own, other) = (at(&own, 8080), at(&other, 8080));
+    space.until_reaches("agent", &[(&own, true), (&other, false)]).await.context("from the node's network")
 }
 
 #[tokio::test]
@@ -145,6 +156,7 @@ async fn a_node_port_opens_its_target_port_alone_and_only_as_far_as_the_tenants_
 
     until_serves(&address, "web").await?;
     plain.until_reaches("web", &[(&target, true), (&beside, false)]).await?;
+    space.until_reaches("web", &[(&address, true)]).await.context("from the tenant's own pod")?;
     space.create(NETWORK_POLICY, "own", json!({"spec": {"podSelector": {}, "policyTypes": ["Ingress"]}})).await?;
     eventually("the node port is closed", async || fetch(&address, "/").await.err().context("it answers")).await?;
     space.merge(NETWORK_POLICY, "own", json!({"spec": {"ingress": [{}]}})).await?;

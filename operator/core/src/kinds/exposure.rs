@@ -14,17 +14,31 @@ use crate::resource::{Key, NETWORK_POLICY, SERVICE};
 use crate::selector::{Operator, Selector};
 use crate::sync::{Context, Kind, Side, Watch, copy, labels};
 
-const NAME: &str = "Exposure";
+pub mod nodes;
+
+const NAME: &str = nodes::KIND;
 const ROLE: &str = "exposed";
 
-/// A key with a namespace is a Service's. One without has the name of a policy on the host.
+/// A key with a namespace is a Service's. One without has the name of a policy on the host, or is that of [`nodes`].
 pub fn kind() -> Kind {
     let policies = Watch {
-        key: |policy| service_of(policy).map(|_| Key::new("", policy.name())),
+        key: |policy| {
+            if nodes::is_ours(policy) {
+                Some(nodes::key())
+            } else {
+                service_of(policy).map(|_| Key::new("", policy.name()))
+            }
+        },
         ..Watch::copies(NETWORK_POLICY)
     };
     Kind::new(NAME, [Watch::copies(SERVICE), policies], |cx, key| {
-        if key.namespace.is_empty() { state_policy(cx, key) } else { plan(cx, key) }
+        if *key == nodes::key() {
+            nodes::plan(cx);
+        } else if key.namespace.is_empty() {
+            state_policy(cx, key);
+        } else {
+            plan(cx, key);
+        }
     })
 }
 
@@ -49,6 +63,9 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     let service = cx.get(Side::Host, &cx.copy_address(SERVICE, key));
     let service = service.filter(|service| copy::is_copy(SERVICE, service) && is_exposed(service));
     let service = service.filter(|service| service.has("spec.selector") && cx.settings.isolation.is_some());
+    if let Some(service) = &service {
+        nodes::state_service(cx, service);
+    }
     let wanted = service.map(|service| policies(cx, key, &service)).unwrap_or_default();
     if wanted.is_empty() && !cx.is_used(NAME, key) {
         return;

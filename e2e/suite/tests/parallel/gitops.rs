@@ -1,9 +1,12 @@
 //! A tenant's API from outside the host, its Secret for Argo CD, and the manifests that it starts with.
 
+pub mod health;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sublet_e2e::prelude::*;
 use sublet_runtime::api::Credentials;
 
+use self::health::{health, until_health};
 use crate::ingress::run_traefik_with;
 use crate::support::create_for;
 
@@ -92,9 +95,11 @@ async fn bootstrap(tenant: &Tenant, owner: &str) -> Result<()> {
     tenant.edit(json!({"bootstrap": {"sources": sources}})).await?;
 
     tenant.until_condition("Bootstrapped", "SourceMissing").await?;
+    until_health(host, &tenant.address, "Degraded").await?;
     ensure!(tenant.api.get(&SECRET.at("default", "login")).await?.is_none(), "a Secret was read without its label");
     host.api.merge(&secret, &json!({"metadata": offered})).await?;
     tenant.until_condition("Bootstrapped", "Ready").await?;
+    until_health(host, &tenant.address, "Healthy").await?;
     ensure!(entry(&tenant.get(&SECRET.at("default", "login")).await?, "word") == "sesame", "the Secret differs");
 
     // A change of the spec brings the next round forward.
@@ -125,6 +130,7 @@ async fn the_secrets_follow_the_address_and_argo_cds_goes_with_its_tenant() -> R
     let edit = async |spec: Value| space.merge(VIRTUAL_CLUSTER, "dev", json!({"spec": spec})).await;
 
     let cluster = space.until(VIRTUAL_CLUSTER, "dev", |cluster| cluster.is_condition_true("Exposed")).await?;
+    assert_eq!(health(&host, &cluster).await?, "Progressing");
     let port = space.get(SERVICE, "dev").await?["spec"]["ports"][0]["nodePort"].clone();
     assert_eq!(cluster.text("status.externalEndpoint"), format!("https://nodes.test:{port}"));
     let (admin, registered) =
@@ -152,6 +158,15 @@ async fn the_secrets_follow_the_address_and_argo_cds_goes_with_its_tenant() -> R
     edit(json!({"expose": null})).await?;
     space.until(SERVICE, "dev", |service| service.text("spec.type") == "ClusterIP").await?;
     space.until(SECRET, "dev-kubeconfig", |secret| !secret.has("data.external")).await?;
+
+    edit(json!({"argocd": {"labels": {"tier": "gold"}}})).await?;
+    host.api.merge(&CLASS.at("", &class), &json!({"spec": {"argocd": {"allowedLabels": null}}})).await?;
+    host.until_reason(&address, "Stalled", "NotAllowed").await?;
+    until_health(&host, &address, "Degraded").await?;
+    edit(json!({"paused": true, "argocd": {"labels": {"tier": null}}})).await?;
+    until_health(&host, &address, "Suspended").await?;
+    edit(json!({"paused": false})).await?;
+
     space.delete(VIRTUAL_CLUSTER, "dev").await?;
     host.until_gone(&argo.at(SECRET, &registered)).await
 }

@@ -40,7 +40,7 @@ apt_install() {
 
 install_from_apt() {
   apt_install containerd:containerd runc:runc busybox:busybox-static iptables:iptables nft:nftables \
-    conntrack:conntrack ipset:ipset setcap:libcap2-bin ip:iproute2 pkill:procps lua5.1:lua5.1
+    conntrack:conntrack ipset:ipset setcap:libcap2-bin ip:iproute2 pkill:procps lua5.1:lua5.1 lua5.1:lua5.1
 }
 
 debian_mirror() {

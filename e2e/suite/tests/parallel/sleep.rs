@@ -7,6 +7,7 @@ use sublet_core::sleep::{ASLEEP, SLEEP_REQUESTED};
 use sublet_e2e::prelude::*;
 
 use crate::backups::{small_claim, start};
+use crate::gitops::health::until_health;
 use crate::support::{ephemeral, sublet, web_service};
 
 /// One read in Argo CD's name, and all that it printed. kubectl takes its user agent from the name it runs under.
@@ -96,6 +97,7 @@ async fn no_budget_could_hold_a_drain(tenant: &Tenant) -> Result<()> {
 }
 
 async fn it_costs_nothing_and_looks_healthy(tenant: &Tenant) -> Result<()> {
+    until_health(&tenant.host, &tenant.address, "Healthy").await?;
     let labels = format!("{}={}", names::TENANT, tenant.id);
     eventually("no pod is left", async || {
         let pods = tenant.host.api.list(POD, "", Filter::labels(&labels)).await?;

@@ -9,6 +9,7 @@ pub mod containers;
 pub mod desired;
 pub mod expose;
 mod first_release;
+mod issuer;
 pub mod inputs;
 pub mod network_policies;
 pub mod plugins;

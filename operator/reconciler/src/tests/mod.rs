@@ -13,6 +13,7 @@ mod external_etcd;
 mod failures;
 mod fake_etcd;
 mod host;
+mod issuer;
 mod messages;
 mod restores;
 mod retention;

@@ -109,6 +109,7 @@ fn create(cx: &mut Context<'_>, pod: &Value) -> Result<(), Problem> {
 fn follow(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     references::state(cx, pod);
     notices::of_copied(cx, pod, copy);
+    super::exposure::nodes::state_pod(cx, copy);
     let (tenant_node, host_node) = (node_name(pod), node_name(copy));
     if !host_node.is_empty() && !is_daemon(pod) {
         cx.uses(NODE.kind, Key::new("", host_node));

@@ -9,6 +9,7 @@ use crate::bounds::Bounds;
 #[expect(deprecated)]
 pub use crate::deprecated::workload::{container, container_security, field_variable, pod_security, startup_probe};
 use crate::json::Json;
+use crate::names::is_under;
 use crate::reason::Reason;
 use crate::report::Problem;
 use crate::resource::DAEMON_SET;
@@ -27,6 +28,11 @@ pub fn is_finished(pod: &Value) -> bool {
 
 pub fn is_daemon(pod: &Value) -> bool {
     pod.controller().is_some_and(|owner| owner["kind"] == DAEMON_SET.kind)
+}
+
+/// Whether a resource's name is that of an extended resource.
+pub fn is_extended(name: &str) -> bool {
+    name.contains('/') && !is_under(name, "kubernetes.io")
 }
 
 /// As a PodDisruptionBudget counts it.

@@ -55,13 +55,15 @@ async fn a_pod_that_does_not_fit_the_chosen_node_says_so() -> Result<()> {
     space.create(POD, "bound", huge(json!({"schedulerName": "custom"}))).await?;
     bind(&space, "bound", "node1").await?;
 
-    for name in ["named", "bound"] {
-        let event = space.until_event(name, "FailedScheduling").await?;
-        assert!(event.text("message").contains("Insufficient cpu"), "{event}");
-        let original = space.get(POD, name).await?;
-        assert_eq!(original.text("status.phase"), "Pending");
-        assert!(!tenant.copy(POD, &original).await?.has("spec.nodeName"));
-    }
+    let named = space.until(POD, "named", |named| named.text("status.phase") == "Failed").await?;
+    assert_eq!(named.text("status.reason"), "OutOfcpu");
+    tenant.host.until_gone(&tenant.copy_address(POD, &named)).await?;
+
+    let event = space.until_event("bound", "FailedScheduling").await?;
+    assert!(event.text("message").contains("Insufficient cpu"), "{event}");
+    let bound = space.get(POD, "bound").await?;
+    assert_eq!(bound.text("status.phase"), "Pending");
+    assert!(!tenant.copy(POD, &bound).await?.has("spec.nodeName"));
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Nodes: mirrors of the host's, with the tenant's overlay applied. The tenant's own nodes are left alone.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -14,7 +15,7 @@ use crate::patch::with_resource_version;
 use crate::resource::{Key, LEASE, NODE};
 use crate::settings::SYNCER_PORT;
 use crate::sync::{Context, Kind, Lane, Scope, Side, Topic, Verb, Watch};
-use crate::workload::is_tolerated;
+use crate::workload::{is_extended, is_tolerated};
 
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 /// Annotation on a mirror: a [`Record`].
@@ -26,6 +27,7 @@ const IMMUTABLE: [&str; 3] = ["spec.podCIDR", "spec.podCIDRs", "spec.providerID"
 /// Fields that a tenant's API server drops before this minor version, so that writing them has no effect.
 const NEWER_STATUS: [(u32, &str); 2] =
     [(36, "status.declaredFeatures"), (37, "status.nodeInfo.runningInUserNamespace")];
+const AMOUNTS: [&str; 2] = ["status.capacity", "status.allocatable"];
 const LEASE_NAMESPACE: &str = "kube-node-lease";
 const LEASE_RENEWAL: Duration = Duration::from_secs(15);
 
@@ -36,6 +38,9 @@ struct Record {
     host: Overlay,
     /// The tenant's cordon, which cannot be distinguished from the host's while both are set.
     cordon: bool,
+    /// The host's extended resources, until they have left the mirror's status. The others there are the tenant's.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    resources: BTreeSet<String>,
 }
 
 /// A host node that looks different in the tenant.
@@ -88,6 +93,10 @@ pub fn is_selected(cx: &Context<'_>, host: &Value) -> bool {
 fn plan(cx: &mut Context<'_>, key: &Key) {
     let address = NODE.keyed(key);
     let (host, mirror) = (cx.get(Side::Host, &address), cx.get(Side::Tenant, &address));
+    let mut hosts_resources = host.as_ref().map(extended_resources).unwrap_or_default();
+    for name in &hosts_resources {
+        cx.state(Topic::HostResource(name.clone()), Value::Null);
+    }
     if let Some(own) = mirror.as_ref().filter(|node| !is_mirror(node)) {
         cx.state(Topic::OwnNodes, own.pick(&["metadata.name", "metadata.labels", "spec.taints"]));
         if let Some(host) = host {
@@ -106,11 +115,27 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     if selected && host.as_ref().is_some_and(|host| host.label(ZONE).is_some()) {
         cx.state(Topic::Zones, Value::Null);
     }
-    let listed = selected && (cx.settings.nodes.show == ShownNodes::All || !overlay.is_empty());
+    let mut added = BTreeSet::new();
+    if let Some(mirror) = &mirror
+        && let Some(record) = record_of(mirror)
+    {
+        let shown = extended_resources(mirror);
+        hosts_resources.extend(shown.intersection(&record.resources).cloned());
+        added.extend(shown.difference(&hosts_resources).cloned());
+    }
+    let listed = selected && (cx.settings.nodes.show == ShownNodes::All || !overlay.is_empty() || !added.is_empty());
     let Some(host) = host.filter(|_| listed || cx.is_used(NODE.kind, key)) else {
         return mirror.iter().for_each(|mirror| cx.delete(Side::Tenant, NODE, mirror, None));
     };
-    let wanted = wanted(cx, &host, &overlay, selected);
+    let mut wanted = wanted(cx, &host, &overlay, selected, hosts_resources);
+    for name in added {
+        for path in AMOUNTS {
+            if let Some(amount) = mirror.as_ref().and_then(|mirror| mirror.at(path).get(&name)) {
+                wanted.map_mut(path).insert(name.clone(), amount.clone());
+            }
+        }
+        cx.state(Topic::TenantResource(name), Value::Null);
+    }
     if !overlay.is_empty() {
         let taints = overlay.taints.iter().cloned().chain(overlay.cordon.then(cordon_taint)).collect();
         let (host_labels, labels) = (host.labels().clone(), wanted.labels().clone());
@@ -154,8 +179,17 @@ pub fn cordon_taint() -> Value {
     json!({"key": CORDON_TAINT, "effect": "NoSchedule"})
 }
 
+fn extended_resources(node: &Value) -> BTreeSet<String> {
+    let names = AMOUNTS.into_iter().flat_map(|path| node.entries(path)).map(|(name, _)| name.to_owned());
+    names.filter(|name| is_extended(name)).collect()
+}
+
+fn record_of(mirror: &Value) -> Option<Record> {
+    serde_json::from_str(mirror.annotation(RECORD)?).ok()
+}
+
 fn overlay_of(mirror: &Value) -> Overlay {
-    let Some(record) = mirror.annotation(RECORD).and_then(|text| serde_json::from_str::<Record>(text).ok()) else {
+    let Some(record) = record_of(mirror) else {
         // Without its record, the tenant's changes to the mirror cannot be identified.
         return Overlay::default();
     };
@@ -164,7 +198,7 @@ fn overlay_of(mirror: &Value) -> Overlay {
     overlay
 }
 
-fn wanted(cx: &Context<'_>, host: &Value, overlay: &Overlay, selected: bool) -> Value {
+fn wanted(cx: &Context<'_>, host: &Value, overlay: &Overlay, selected: bool, resources: BTreeSet<String>) -> Value {
     // What was written back to the host came from the overlay, and must be removed with it.
     let echo = WrittenBack::on(host).filter(|written| written.tenant == cx.settings.id).unwrap_or_default().overlay;
     let mut hosts = Overlay::of(host).without(&echo);
@@ -172,7 +206,7 @@ fn wanted(cx: &Context<'_>, host: &Value, overlay: &Overlay, selected: bool) -> 
     hosts.taints.retain(|taint| taint["key"] != CORDON_TAINT);
     hosts.taints.retain(|taint| !is_tolerated(&cx.settings.bounds, taint));
     hosts.taints.extend((!selected).then(|| json!({"key": DESELECTED, "effect": "NoSchedule"})));
-    let record = json!(Record { host: hosts.clone(), cordon: overlay.cordon }).to_string();
+    let record = json!(Record { host: hosts.clone(), cordon: overlay.cordon, resources }).to_string();
 
     let mut shown = hosts.under(overlay);
     shown.taints.extend(shown.cordon.then(cordon_taint));
@@ -223,6 +257,22 @@ fn plan_lease(cx: &mut Context<'_>, key: &Key) {
 mod tests {
     use super::*;
     use crate::testing::World;
+
+    #[test]
+    fn an_extended_resource_stays_on_a_mirror_if_the_tenant_added_it_and_goes_if_the_host_drops_it() {
+        let (mut world, address) = (World::new(), NODE.at("", "node1"));
+        world.settings.nodes.show = ShownNodes::All;
+        world.put(Side::Host, &address, json!({"status": {"capacity": {"example.com/gpu": "1"}}}));
+        world.create_planned(&kind(), &address.key);
+        let mirror = world.objects.get_mut(&(Side::Tenant, address.clone())).unwrap();
+        merge(mirror, &json!({"status": {"capacity": {"example.com/seat": "2"}}}));
+        assert!(world.writes(&kind(), &address.key).is_empty());
+
+        world.put(Side::Host, &address, json!({}));
+        let actions = world.plan(&kind(), &address.key).chains.concat();
+        let Verb::Merge(patch) = &actions[0].verb else { panic!("{actions:?}") };
+        assert_eq!(patch.at("status.capacity"), &json!({"example.com/gpu": null}));
+    }
 
     #[test]
     fn a_mirror_has_a_lease_that_is_renewed_only_beside_the_tenants_own_nodes() {

@@ -53,6 +53,20 @@ pub enum Topic {
     /// The PVCs that are Lost.
     LostClaims,
     DnsPods,
+    /// A host node has this extended resource.
+    HostResource(String),
+    /// The tenant has added this extended resource to a mirrored node.
+    TenantResource(String),
+    /// Some pod has a priority below zero, so a pod without a priority could preempt it.
+    NegativePriority,
+    /// The pods that could preempt others, or need the tenant's own extended resources.
+    Waiting,
+    /// The node that is chosen for the waiting pod with this UID.
+    Nominated(String),
+    /// The nodes where a preemptor is making room, each with its priority.
+    HeldNodes,
+    /// The second at which the pod with this UID fails, if its node still has no room.
+    RejectedAt(String),
 }
 
 /// The state of both sides, as far as the engine knows it.

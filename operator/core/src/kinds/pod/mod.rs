@@ -7,9 +7,13 @@ mod ending;
 pub(super) mod fields;
 mod identity;
 mod imposed;
+mod nomination;
 pub(super) mod notices;
 mod placement;
+mod preemption;
 mod references;
+mod rejection;
+mod room;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -40,6 +44,7 @@ pub fn kind() -> Kind {
         Watch { scope: Scope::Workloads, ..Watch::new(Side::Host, DAEMON_SET) },
     ];
     Kind { refused: status::unscheduled, subject: Some(POD), ..Kind::new(POD.kind, watches, plan) }
+        .standing([preemption::key()])
 }
 
 /// Most of a copy's spec is fixed at its creation, and never read again.
@@ -53,9 +58,15 @@ pub fn tolerates_cordon(pod: &Value) -> bool {
 }
 
 fn plan(cx: &mut Context<'_>, key: &Key) {
+    if *key == preemption::key() {
+        return preemption::plan(cx);
+    }
     let Some((pod, copy)) = copy::pair(cx, POD, key) else { return };
     if let Some(pod) = &pod {
         dns::observe(cx, pod);
+        if nomination::priority(pod) < 0 {
+            cx.state(Topic::NegativePriority, Value::Null);
+        }
     }
     match (pod, copy) {
         (Some(pod), Some(copy)) if copy::is_copy_of(&copy, &pod) => follow(cx, &pod, &copy),
@@ -90,9 +101,13 @@ fn without_copy(cx: &mut Context<'_>, pod: &Value) {
 fn create(cx: &mut Context<'_>, pod: &Value) -> Result<(), Problem> {
     let Decision::Host(placement) = placement::decide(cx, pod, false)? else { return Ok(()) };
     references::await_claims(cx, pod)?;
+    nomination::wait(cx, pod, &Value::Null);
+    let own = nomination::own_resources(cx, pod);
+    let Some(placement) = nomination::restrict(cx, pod, placement) else { return without_room(cx, pod, &own) };
     let Some(mut wanted) = translate::pod(cx, pod, &placement).map_err(|why| Reason::Unsupported.because(why))? else {
         return Ok(());
     };
+    wanted.visit("spec", &mut |spec| room::leave_out(spec, &|name| own.iter().any(|ours| ours == name)));
     update::record(&mut wanted, pod, &placement);
     notices::of_new(cx, pod, &wanted);
     references::state(cx, pod);
@@ -104,7 +119,26 @@ fn create(cx: &mut Context<'_>, pod: &Value) -> Result<(), Problem> {
     Ok(())
 }
 
+/// For a pod that requests resources that only the tenant has, and has not been given them.
+fn without_room(cx: &mut Context<'_>, pod: &Value, own: &[String]) -> Result<(), Problem> {
+    let Some(answer) = nomination::of(cx, pod) else { return Ok(()) };
+    let message = format!("no node that the pod can run on has room for it and its {}", own.join(" and "));
+    if node_name(pod).is_empty() {
+        return Err(Reason::Unschedulable.because(message));
+    }
+    if !answer.refusal.is_empty() {
+        rejection::reject(cx, pod, &answer.refusal, &message);
+    }
+    Ok(())
+}
+
 fn follow(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
+    if rejection::is_rejected(pod) && !is_finished(copy) {
+        if !copy.is_terminating() {
+            cx.delete(Side::Host, POD, copy, Some(1));
+        }
+        return;
+    }
     references::state(cx, pod);
     notices::of_copied(cx, pod, copy);
     let (tenant_node, host_node) = (node_name(pod), node_name(copy));
@@ -115,6 +149,9 @@ fn follow(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
         for address in copy.each("status.podIPs[].ip") {
             cx.state(Topic::Address(address.text("").to_owned()), Value::Null);
         }
+    }
+    if (tenant_node.is_empty() || host_node.is_empty()) && !pod.is_terminating() {
+        nomination::wait(cx, pod, copy);
     }
     if tenant_node == host_node && !host_node.is_empty() {
         token::keep(cx, pod, copy);
@@ -131,13 +168,20 @@ fn follow(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
         cx.delete(Side::Host, POD, copy, Some(1));
     } else if !host_node.is_empty() {
         cx.write(Side::Tenant, POD.of(pod).part("binding"), Verb::Create(binding(cx, pod, host_node)));
-    } else if matches!(placement::decide(cx, pod, true), Ok(Decision::Host(now)) if update::is_placed_by(copy, &now)) {
-        let updated = update::plan(cx, pod, copy);
-        status::carry_up(cx, pod, copy, updated);
-    } else {
+    } else if !is_still_placed(cx, pod, copy) {
         // A pod's placement cannot be edited.
         cx.delete(Side::Host, POD, copy, Some(1));
+    } else if let Some(reason) = rejection::reason(cx, pod, copy) {
+        rejection::reject(cx, pod, &reason, &format!("it does not fit the node {tenant_node}: {reason}"));
+    } else {
+        let updated = update::plan(cx, pod, copy);
+        status::carry_up(cx, pod, copy, updated);
     }
+}
+
+fn is_still_placed(cx: &Context<'_>, pod: &Value, copy: &Value) -> bool {
+    let Ok(Decision::Host(now)) = placement::decide(cx, pod, true) else { return false };
+    nomination::restrict(cx, pod, now).is_some_and(|now| update::is_placed_by(copy, &now))
 }
 
 fn binding(cx: &Context<'_>, pod: &Value, node: &str) -> Value {

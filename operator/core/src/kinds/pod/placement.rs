@@ -65,7 +65,7 @@ fn fits(pod: &Value, node: &Value) -> bool {
     selects(&pod["spec"], node.name(), node.labels()) && !taints.iter().any(|taint| repels(taint, &pod["spec"]))
 }
 
-fn term_matches(term: &Value, name: &str, labels: &Value) -> bool {
+pub(super) fn term_matches(term: &Value, name: &str, labels: &Value) -> bool {
     let (by_label, by_name) = (Selector::all_of(&term["matchExpressions"]), Selector::all_of(&term["matchFields"]));
     !is_empty_term(term) && by_label.matches(labels) && by_name.matches(&json!({"metadata.name": name}))
 }

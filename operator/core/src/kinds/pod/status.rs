@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::nomination;
 use super::update::{POD_RESIZE_SINCE, for_pod};
 use crate::json::{Json, timestamp};
 use crate::resource::POD;
@@ -96,6 +97,9 @@ pub fn translate(cx: &Context<'_>, pod: &Value, copy: &Value, updated: bool) -> 
     );
     for field in RESOURCE_CLAIMS.into_iter().chain(pod.has("spec.nodeName").then_some("nominatedNodeName")) {
         status.unset(field);
+    }
+    if let Some(node) = nomination::node(cx, pod) {
+        status.set("nominatedNodeName", node);
     }
     status.retain("volumeHealth", |health| volumes.contains(&&health["name"]));
     status.visit("volumeHealth", &mut |health| scrubber.all(health));
@@ -195,11 +199,21 @@ pub fn carry_gates_down(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
 pub fn unscheduled(cx: &mut Context<'_>, pod: &Value, reason: &str, message: &str) {
     let has_copy = cx.get(Side::Host, &cx.copy_address(POD, &crate::resource::Key::of(pod))).is_some();
     let said = pod.condition("PodScheduled").is_some_and(|said| said["reason"] == reason && said["message"] == message);
-    if !has_copy && !said && !pod.has("status.startTime") {
-        let mut status = pod["status"].clone();
-        set_condition(cx, &mut status, "PodScheduled", false, reason, message);
-        cx.set_status(POD, pod, &status);
+    if has_copy || pod.has("status.startTime") {
+        return;
     }
+    let mut status = pod["status"].clone();
+    if !said {
+        set_condition(cx, &mut status, "PodScheduled", false, reason, message);
+    }
+    // A scheduler in the tenant may have nominated a node too.
+    if nomination::of(cx, pod).is_some() {
+        status.unset("nominatedNodeName");
+    }
+    if let Some(node) = nomination::node(cx, pod) {
+        status.set("nominatedNodeName", node);
+    }
+    cx.set_status(POD, pod, &status);
 }
 
 pub fn set_condition(cx: &Context<'_>, status: &mut Value, kind: &str, holds: bool, reason: &str, message: &str) {

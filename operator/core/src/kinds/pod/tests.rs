@@ -354,6 +354,47 @@ fn what_a_new_copy_does_not_honor_gets_an_event() {
 }
 
 #[test]
+fn a_resource_is_left_out_of_the_copy_only_if_no_host_node_has_it() {
+    let seat = "example.com/seat";
+    let container = json!({"name": "main", "image": "app:1", "resources": {"requests": {seat: "1"}}});
+    for on_host in [false, true] {
+        let mut scene = Scene::new(&json!({"spec": {"containers": [container]}}));
+        scene.remove(Side::Host);
+        scene.world.facts.push((Topic::TenantResource(seat.into()), Value::Null));
+        scene.world.facts.extend(on_host.then(|| (Topic::HostResource(seat.into()), Value::Null)));
+        assert_eq!(scene.writes().is_empty(), !on_host);
+        let granted = nomination::Nomination { node: "node1".into(), granted: true, ..Default::default() };
+        scene.world.facts.push((Topic::Nominated("pod-uid".into()), json!(granted)));
+        scene.world.create_planned(&kind(), &scene.pod.key);
+        let spec = scene.world.objects[&scene.place(Side::Host)]["spec"].to_string();
+        assert_eq!((spec.contains(seat), spec.contains("node1")), (on_host, !on_host));
+    }
+}
+
+#[test]
+fn a_pod_whose_node_has_no_room_fails_unless_a_kubelet_would_run_it_or_a_copy_is_leaving() {
+    let (ports, cordon) = ("1 node(s) didn't have free ports", "1 node(s) were unschedulable");
+    for (message, is_leaving, fails) in [(ports, false, true), (ports, true, false), (cordon, false, false)] {
+        let mut scene = Scene::new(&json!({"spec": {"nodeName": "node1"}}));
+        scene.world.put(Side::Host, &NODE.at("", "node1"), json!({}));
+        scene.world.create_planned(&kind(), &scene.pod.key);
+        let verdict = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
+        scene.edit(Side::Host, &json!({"status": {"phase": "Pending", "conditions": [verdict]}}));
+        if is_leaving {
+            let other = POD.at(scene.world.settings.id.as_str(), "other");
+            let metadata = json!({"deletionTimestamp": "2027-01-01T00:00:00Z"});
+            scene.world.put(Side::Host, &other, json!({"metadata": metadata, "spec": {"nodeName": "node1"}}));
+        }
+        scene.world.facts.push((Topic::RejectedAt("pod-uid".into()), json!(0)));
+        let action = scene.world.plan(&kind(), &scene.pod.key).chains.concat().pop().unwrap();
+        let Verb::Merge(patch) = &action.verb else { panic!("{action:?}") };
+        assert_eq!(patch.text("status.reason") == "NodePorts", fails, "{patch}");
+        scene.edit(Side::Tenant, patch);
+        assert_eq!(scene.writes() == ["host delete(1) Pod"], fails);
+    }
+}
+
+#[test]
 fn a_phase_that_is_put_back_gets_an_event() {
     let mut scene = Scene::running();
     scene.edit(Side::Tenant, &json!({"status": {"phase": "Failed"}}));

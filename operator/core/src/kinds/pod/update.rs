@@ -5,11 +5,12 @@
 
 use serde_json::{Value, json};
 
-use super::{fields::TABLE, imposed, translate};
+use super::{fields::TABLE, imposed, room, translate};
 use crate::json::Json;
 use crate::names::hash;
 use crate::resource::POD;
 use crate::sync::{Context, Side, Verb, fields};
+use crate::workload::is_extended;
 
 const GIVEN: &str = "sublet.dev/given";
 const POD_RESOURCES: &str = "podResources";
@@ -68,7 +69,9 @@ pub fn plan(cx: &mut Context<'_>, pod: &Value, copy: &Value) -> bool {
             patch.visit("spec", &mut |spec| imposed::rewrite_images(&cx.settings.bounds, spec));
             cx.write(Side::Host, address.clone(), Verb::MergeLists(patch));
         }
-        if let Some(patch) = resources {
+        if let Some(mut patch) = resources {
+            // They cannot be resized, and the copy lacks those that only the tenant has.
+            patch.visit("spec", &mut |spec| room::leave_out(spec, &is_extended));
             // The subresource ignores metadata.
             cx.write(Side::Host, address.clone().part("resize"), Verb::MergeLists(patch.clone()));
             cx.write(Side::Host, address.clone(), Verb::MergeLists(patch.pick(&["metadata"])));

@@ -1,6 +1,5 @@
 //! A pod preempts the tenant's own pods of lower priority.
 
-use sublet_core::resource::{NODE, PRIORITY_CLASS};
 use sublet_e2e::placement::idle;
 use sublet_e2e::prelude::*;
 

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::placement::is_empty_term;
 use super::room;
 use crate::json::Json;
 use crate::sync::{Context, Topic};
@@ -89,10 +90,13 @@ pub fn restrict(cx: &Context<'_>, pod: &Value, mut placement: Value) -> Option<V
 }
 
 fn require(placement: &mut Value, operator: &str, node: &str) {
+    let name = json!({"key": "metadata.name", "operator": operator, "values": [node]});
     if !placement.has(REQUIRED_NODES) {
-        placement.push(REQUIRED_NODES, json!({}));
+        return placement.push(REQUIRED_NODES, json!({"matchFields": [name]}));
     }
     placement.visit(&format!("{REQUIRED_NODES}[]"), &mut |term| {
-        term.push("matchFields", json!({"key": "metadata.name", "operator": operator, "values": [node]}));
+        if !is_empty_term(term) {
+            term.push("matchFields", name.clone());
+        }
     });
 }

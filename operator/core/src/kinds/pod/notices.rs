@@ -25,7 +25,7 @@ pub fn of_new(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     // Sublet gives the DNS pods their priority itself.
     let is_dns = pod.namespace() == dns::key().namespace && pod.label("k8s-app") == Some("kube-dns");
     if asked != 0 && asked != granted && !is_dns {
-        notices.push(format!("the priority {asked} is not in force: {PRIORITY}"));
+        notices.push(format!("the priority {asked} is in force only among this cluster's own pods: {PRIORITY}"));
     }
     if pod.name().contains('.')
         && !pod.has("spec.hostname")
@@ -61,7 +61,7 @@ pub fn keep_policy(cx: &mut Context<'_>) {
     let offered: Value = cx.settings.priority_classes.iter().map(|class| class.value).chain([0]).collect();
     let priority = validation(
         format!("oldObject != null || object.?spec.?priority.orValue(0) in {offered}"),
-        format!("this priority will not be in force: {PRIORITY}"),
+        format!("this priority will be in force only among this cluster's own pods: {PRIORITY}"),
     );
     let rule = json!({
         "apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"], "resources": ["pods", "services"],

@@ -71,7 +71,7 @@ pub(super) fn term_matches(term: &Value, name: &str, labels: &Value) -> bool {
 }
 
 /// Such a term matches no node.
-fn is_empty_term(term: &Value) -> bool {
+pub(super) fn is_empty_term(term: &Value) -> bool {
     term.items("matchExpressions").is_empty() && term.items("matchFields").is_empty()
 }
 

@@ -23,6 +23,8 @@ use crate::workload::{is_finished, node_name};
 
 /// How long a node stays held after its victims' grace period, for the host's scheduler to try the preemptor again.
 const HOLD_SECONDS: i64 = 60;
+/// A grace period has no upper bound, and a timer has.
+const LONGEST_GRACE_SECONDS: i64 = 24 * 60 * 60;
 
 /// No pod has it, since it has no namespace.
 pub fn key() -> Key {
@@ -132,7 +134,10 @@ fn preempt(cx: &mut Context<'_>, victim: &Value, by: &Value, node: &str) {
 }
 
 fn used(name: &str, residents: &[&Resident<'_>]) -> u128 {
-    residents.iter().filter_map(|found| found.requests.get(name)).fold(0, |sum, amount| sum.saturating_add(*amount))
+    residents
+        .iter()
+        .filter_map(|found| found.requests.get(name))
+        .fold(0_u128, |sum, amount| sum.saturating_add(*amount))
 }
 
 /// The kubelet's reason why a pod does not fit beside these.
@@ -240,7 +245,7 @@ impl<'a> Cluster<'a> {
         let Some(mut next) = self.cheapest(pod, &nodes) else { return Nomination::default() };
         let going = self.on(&next.node).into_iter().filter(|found| found.leaving || is_victim(&next, found.pod));
         let grace = going.filter_map(|found| found.pod.int("spec.terminationGracePeriodSeconds")).max().unwrap_or(0);
-        next.until = Some(cx.now.as_second().saturating_add(grace).saturating_add(HOLD_SECONDS));
+        next.until = Some(cx.now.as_second() + grace.clamp(0, LONGEST_GRACE_SECONDS) + HOLD_SECONDS);
         next
     }
 

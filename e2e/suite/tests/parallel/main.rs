@@ -34,6 +34,7 @@ mod own_nodes;
 mod own_volumes;
 mod packaging;
 mod plugins;
+mod preemption;
 mod programs;
 mod real_hosts;
 mod recovery;

@@ -82,8 +82,17 @@ fn of_mirrors() -> Vec<Validation> {
     // The record is JSON, which CEL cannot parse. Of the tenant's overlay it has only the cordon, outside `host`.
     let record = format!("oldObject.metadata.?annotations[?'{}'].orValue('')", node::RECORD);
     let [taints, old_taints] = ["object", "oldObject"].map(|root| format!("{root}.?spec.?taints.orValue([])"));
+    let same_status = ["addresses", "conditions", "daemonEndpoints", "nodeInfo"]
+        .map(|field| format!("object.?status.?{field} == oldObject.?status.?{field}"));
+    // An extended resource that the record does not name is the tenant's.
+    let same_amounts = ["capacity", "allocatable"].map(|field| {
+        let [now, old] = ["object", "oldObject"].map(|root| format!("{root}.?status.?{field}.orValue({{}})"));
+        let is_tenants = format!(r#"key.contains('/') && !{record}.contains('"' + key + '"')"#);
+        format!("{old}.all(key, {is_tenants} || key in {now} && {now}[key] == {old}[key])")
+    });
     let keeps_the_hosts = [
-        "object.?status == oldObject.?status".to_owned(),
+        same_status.join(" && "),
+        same_amounts.join(" && "),
         format!(r#"object.?spec.?unschedulable.hasValue() || !{record}.contains('"host":{{"cordon":true')"#),
         format!(
             r#"oldObject.metadata.labels.all(key, key in object.metadata.labels || !{record}.contains('"' + key + '":'))"#
@@ -161,7 +170,11 @@ fn mirrored_classes() -> Policy {
 /// Objects that only the host's controllers would act on, and statuses that these write.
 fn without_effect(cx: &Context<'_>) -> Policy {
     let classes = cx.view().list(Side::Tenant, STORAGE_CLASS, "");
-    let own: Value = classes.iter().filter(|class| !mirror::is_mirror(class) && class["provisioner"] != NO_PROVISIONER).map(Json::name).collect();
+    let own: Value = classes
+        .iter()
+        .filter(|class| !mirror::is_mirror(class) && class["provisioner"] != NO_PROVISIONER)
+        .map(Json::name)
+        .collect();
     let hosts_only = [STORAGE_CLASS.plural, SERVICE_CIDR.plural, snapshot::CLASS.plural, "volumeattributesclasses"];
     let groups = ["", STORAGE_CLASS.group(), SERVICE_CIDR.group(), SNAPSHOT.group()];
     let created = [&hosts_only[..], &[PVC.plural, SNAPSHOT.plural]].concat();
@@ -184,7 +197,10 @@ fn without_effect(cx: &Context<'_>) -> Policy {
         variables: None,
         validations: vec![
             validation(
-                format!("!(request.resource.resource in {}) || object.?provisioner.orValue('') == '{NO_PROVISIONER}'", json!(hosts_only)),
+                format!(
+                    "!(request.resource.resource in {}) || object.?provisioner.orValue('') == '{NO_PROVISIONER}'",
+                    json!(hosts_only)
+                ),
                 "the host provisions volumes and allocates ClusterIPs, and goes only by its own objects of \
                  this kind: nothing will act on this one",
             ),

@@ -139,10 +139,11 @@ pub fn rule_without_mirror(answer: Answer, pdb: &Key) -> Ruling {
 }
 
 /// Whether the syncer was following the tenant for as long as its API answered, so that every PDB has its mirror.
-/// `renewed` is when the holder of the syncer's Lease last renewed it.
-pub fn mirrors_are_current(report: &Report, renewed: Option<Timestamp>, now: Timestamp) -> bool {
+/// `renewed` is when the holder of the syncer's Lease last renewed it, which shows this only if it was in the outage.
+pub fn mirrors_are_current(report: &Report, renewed: Option<Timestamp>, unfit_for: Duration, now: Timestamp) -> bool {
     let saw_api_stop = report.problem.as_ref().is_some_and(|problem| problem.reason == Reason::TenantUnreachable);
-    !report.missed_changes && (saw_api_stop || renewed.is_some_and(|renewed| renewed > now - SYNCER_LEASE))
+    !report.missed_changes
+        && (saw_api_stop || renewed.is_some_and(|renewed| renewed > now - unfit_for.min(SYNCER_LEASE)))
 }
 
 /// The refusal for a tenant that has been unable to decide for `unfit_for`, and whose mirrors are not current. It is

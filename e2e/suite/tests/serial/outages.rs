@@ -32,7 +32,9 @@ async fn while_the_tenants_api_is_away_its_budgets_hold_and_its_other_pods_go() 
     let evict = async |pod: &Value| evict_copy(&tenant, pod, json!({})).await;
 
     let outage = async {
-        let (unbudgeted, budgeted) = tokio::join!(evict(&free), evict(&pods[0]));
+        // That pod goes once the syncer has shown that it outlasted the API, and so has missed no PDB.
+        let unbudgeted = within(Duration::from_secs(40), "it is evicted", async || Ok(evict(&free).await?));
+        let (unbudgeted, budgeted) = tokio::join!(unbudgeted, evict(&pods[0]));
         unbudgeted.context("a pod with no budget was held")?;
         let message = refusal(budgeted, 429)?;
         ensure!(message.contains(&tenant.address.key.to_string()), "the tenant is not named in: {message}");
@@ -89,7 +91,13 @@ async fn while_the_syncer_is_away_the_tenants_budgets_still_decide() -> Result<(
         ensure!(allows(&tenant.host.get(&mirror).await?, 0), "the mirror has opened");
         ensure_evicted(&tenant, &first).await?;
         ensure_refused(&tenant, &second).await?;
-        anyhow::Ok(())
+
+        let without_api = async {
+            let message = refusal(evict_copy(&tenant, &late, json!({})).await, 429)?;
+            ensure!(message.contains("the host does not know of"), "{message}");
+            Ok(())
+        };
+        while_frozen(&tenant.host.get(&tenant.control_plane_address()).await?, "kube-apiserver", without_api).await
     };
     while_frozen(&tenant.syncer_pod().await?, "syncer", Box::pin(outage)).await?;
 

@@ -234,8 +234,14 @@ fn mirrors_are_current_only_if_the_syncer_outlasted_the_tenants_api() {
         (&unreachable, stale, true),
         (&started_later, fresh, false),
     ] {
-        assert_eq!(mirrors_are_current(report, renewed, now), expected, "{report:?} {renewed:?}");
+        assert_eq!(
+            mirrors_are_current(report, renewed, Duration::from_mins(1), now),
+            expected,
+            "{report:?} {renewed:?}"
+        );
     }
+    // A syncer that was killed a moment before the API stopped still holds its Lease.
+    assert!(!mirrors_are_current(&Report::default(), fresh, Duration::from_secs(3), now));
 }
 
 #[test]

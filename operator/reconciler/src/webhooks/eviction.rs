@@ -146,7 +146,7 @@ async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request)
         now - since
     });
     if let Some(held) = hold_for_stale_mirrors(&answer, copy, unfit_for)
-        && !has_current_mirrors(webhooks, key)
+        && !has_current_mirrors(webhooks, key, unfit_for)
     {
         return held;
     }
@@ -154,13 +154,13 @@ async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request)
     rule(answer, &pdbs, unfit_for < Duration::from_secs(grace.into()))
 }
 
-fn has_current_mirrors(webhooks: &Webhooks, cluster: &Key) -> bool {
+fn has_current_mirrors(webhooks: &Webhooks, cluster: &Key, unfit_for: Duration) -> bool {
     let store = &webhooks.applier.store;
     let key = store.names(cluster).report();
     let report = store.json(&CONFIG_MAP.keyed(&key)).as_ref().and_then(Report::read).unwrap_or_default();
     // A syncer that stops gracefully releases its Lease.
     let held = store.get::<Lease>(&key).and_then(|lease| lease.spec).filter(|spec| spec.holder_identity.is_some());
-    mirrors_are_current(&report, held.and_then(|spec| spec.renew_time).map(|time| time.0), Timestamp::now())
+    mirrors_are_current(&report, held.and_then(|spec| spec.renew_time).map(|time| time.0), unfit_for, Timestamp::now())
 }
 
 fn mirrors_of(webhooks: &Webhooks, copy: &Value) -> Vec<Value> {

@@ -1035,7 +1035,9 @@ spec:
                       200 `services.nodeports`, 50 `services.loadbalancers` and 2000 `persistentvolumeclaims`.
                     type: object
                   runtimeClassName:
-                    description: "The host's RuntimeClass that every new pod gets. A pod that names another is refused. Default: the pod's own."
+                    description: |-
+                      The host's RuntimeClass that every new pod gets. A pod that asks for another handler is refused. Default: the
+                      pod's own.
                     pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
                     type: string
                   storageClasses:
@@ -1086,6 +1088,33 @@ spec:
                       type: object
                     maxItems: 32
                     type: array
+                  volumeSources:
+                    description: "The sources of a tenant's own PVs that its pods may mount. Default: none."
+                    properties:
+                      nfs:
+                        description: "The NFS exports. A node mounts them from its own address, whatever NetworkPolicy says. Default: none."
+                        items:
+                          properties:
+                            path:
+                              description: An absolute path, in which `{name}` and `{namespace}` stand for the tenant's.
+                              pattern: ^/(\.*([-A-Za-z0-9_@+=]|\{name\}|\{namespace\})\.*/?)*$
+                              type: string
+                            server:
+                              description: The server's hostname or IP address, as a PV must spell it.
+                              pattern: ^[A-Za-z0-9:][-A-Za-z0-9.:]*$
+                              type: string
+                            subdirectories:
+                              description: |-
+                                Also allows the paths below it, where a tenant's symbolic link can lead to the server's other exports.
+                                Default: false.
+                              type: boolean
+                          required:
+                          - path
+                          - server
+                          type: object
+                        maxItems: 64
+                        type: array
+                    type: object
                 type: object
             type: object
         title: VirtualClusterClass

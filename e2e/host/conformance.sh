@@ -39,7 +39,8 @@ conformance_image() {
     agnhost) [[ $1 != */e2e-test-images/* ]] || printf '%s\n' "${agnhost[@]}" --command pause ;;
     nautilus) printf '%s\n' "${agnhost[@]}" --tree "$2/nautilus" --command test-webserver ;;
     jessie-dnsutils | glibc-dns-testing) printf '%s\n' "${tools[@]}" --busybox --tree "$2/dns" ;;
-    busybox) printf '%s\n' --busybox --distroless ;;
+    # Debian's build of busybox drops variables with a dash in their names.
+    busybox) printf '%s\n' --busybox --distroless "$BASH:/usr/local/bin/sh" ;;
     httpd | nginx) printf '%s\n' --busybox --tree "$2/web" --command /serve ;;
     pause) printf '%s\n' --busybox --tree "$2/pause" --entrypoint /pause --user 65535:65535 ;;
     nonewprivs) printf '%s\n' --tree "$2/nonewprivs" --command nnp ;;
@@ -56,7 +57,7 @@ cmd_load-conformance() (
   [[ -d $MODULES/$suite ]] || die "e2e/programs has no conformance suite for Kubernetes $MINOR"
   apt_install curl:curl nc.openbsd:netcat-openbsd dig:bind9-dnsutils
   build_programs "$suite" sample-apiserver
-  # The version of upstream's image. An earlier one drops variables with a dash in their names.
+  # The version that the tag of upstream's image names.
   [[ -x $busybox/busybox ]] || unpack_from_debian_13 "$busybox" busybox-static
   PATH=$busybox:$PATH
   trees=$(mktemp -d)

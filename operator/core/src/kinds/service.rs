@@ -123,7 +123,8 @@ mod tests {
             reservation::for_address(&id, &service, &Value::Null),
             reservation::for_ports(&id, &service, &Value::Null),
         ];
-        for reserved in reserved.into_iter().flatten() {
+        for mut reserved in reserved.into_iter().flatten() {
+            reserved.set("metadata.creationTimestamp", world.context().now.to_string());
             world.live.insert((Side::Host, SERVICE.of(&reserved)), Some(reserved));
         }
         assert_eq!(world.writes(&kind(), &address.key), ["host delete Service", "host merge Service"]);

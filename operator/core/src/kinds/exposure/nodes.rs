@@ -24,6 +24,8 @@ mod tests;
 /// The kind that plans these, along with the policies of Services.
 pub(super) const KIND: &str = "Exposure";
 const ROLE: &str = "nodes";
+/// Each node is an `ipBlock` in every rule, and each that joins or leaves is a write by every tenant that lists it.
+const MOST_NODES: usize = 100;
 
 /// One plan makes them all. No policy has this name, since it lacks a hash.
 pub(super) fn key() -> Key {
@@ -71,6 +73,16 @@ pub(super) fn plan(cx: &mut Context<'_>) {
     }
 }
 
+/// The host's objects, since a tenant can write any IP into a mirror. Of a large pool, those that run its pods.
+fn reachable_nodes(cx: &Context<'_>) -> Vec<Value> {
+    let mut nodes = cx.view().list(Side::Host, NODE, "");
+    nodes.retain(|host| node::is_selected(cx, host));
+    if nodes.len() > MOST_NODES {
+        nodes.retain(|host| cx.is_used(NODE.kind, &Key::new("", host.name())));
+    }
+    nodes
+}
+
 /// For each direction, one for the pods that no policy of the tenant's selects, and one for each policy that allows
 /// some of this traffic.
 fn policies(cx: &Context<'_>) -> BTreeMap<HostName, Value> {
@@ -81,8 +93,7 @@ fn policies(cx: &Context<'_>) -> BTreeMap<HostName, Value> {
         addresses.map(IpNet::from).filter(|range| isolation.has_family(*range)).collect()
     };
     let ports: Vec<_> = facts.iter().flat_map(|fact| fact.items("ports")).collect();
-    let mut nodes = if ports.is_empty() { Vec::new() } else { cx.view().list(Side::Host, NODE, "") };
-    nodes.retain(|host| node::is_selected(cx, host));
+    let nodes = if ports.is_empty() { Vec::new() } else { reachable_nodes(cx) };
     let sources = ranges(facts.iter().flat_map(|fact| fact.each("hostIPs[].ip")).collect());
     let destinations = ranges(nodes.iter().flat_map(|host| host.each("status.addresses[].address")).collect());
     let tenants = cx.view().list(Side::Tenant, NETWORK_POLICY, "");

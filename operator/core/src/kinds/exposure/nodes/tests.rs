@@ -1,12 +1,12 @@
 use serde_json::{Value, json};
 
-use super::{key, policies, state_pod, state_service};
+use super::{MOST_NODES, key, policies, state_pod, state_service};
 use crate::json::Json;
 use crate::kinds::exposure::kind;
 use crate::network::Isolation;
-use crate::resource::{NETWORK_POLICY, NODE};
+use crate::resource::{Key, NETWORK_POLICY, NODE};
 use crate::selector::Selector;
-use crate::sync::{Context, Side};
+use crate::sync::{Context, Side, Topic};
 use crate::testing::World;
 
 fn isolated() -> World {
@@ -101,4 +101,54 @@ fn pods_reach_the_tenants_own_node_ports_on_its_nodes_as_far_as_its_policies_all
     ] {
         assert_eq!(under(&mut world, "Egress", &rule), wanted, "{rule}");
     }
+}
+
+/// A tenant with one node port.
+fn with_node_port() -> World {
+    let mut world = isolated();
+    observe(&mut world, state_service, &json!({"spec": {"ports": [{"port": 80, "nodePort": 30080}]}}));
+    world
+}
+
+fn destinations(world: &World) -> Value {
+    policies(&world.context()).into_values().next().map(|spec| spec["egress"][0]["to"].clone()).unwrap_or_default()
+}
+
+#[test]
+fn in_a_large_pool_node_ports_are_open_only_where_the_tenant_has_pods() {
+    let mut world = with_node_port();
+    let join = |world: &mut World, number: usize| {
+        let status = json!({"addresses": [{"address": format!("10.1.{number}.1")}]});
+        let node = json!({"metadata": {"labels": {"pool": "ours"}}, "status": status});
+        world.put(Side::Host, &NODE.at("", &format!("node-{number}")), node);
+    };
+    for number in 2..MOST_NODES {
+        join(&mut world, number);
+    }
+    assert_eq!(destinations(&world).as_array().map(Vec::len), Some(MOST_NODES));
+
+    join(&mut world, MOST_NODES);
+    assert_eq!(destinations(&world), Value::Null);
+    world.facts.push((Topic::Use(NODE.kind, Key::new("", "b")), Value::Null));
+    assert_eq!(destinations(&world), json!([block("10.0.0.3/32")]));
+}
+
+#[test]
+fn only_the_hosts_addresses_of_its_own_ip_families_are_opened() {
+    let mut world = with_node_port();
+    let service_ranges = vec!["10.96.0.0/12".parse().unwrap()];
+    world.settings.isolation = Some(Isolation { service_ranges, ..Isolation::default() });
+    for (side, name, address) in [(Side::Tenant, "a", "10.9.9.9"), (Side::Host, "d", "fd00::1")] {
+        let status = json!({"addresses": [{"address": address}]});
+        world.put(side, &NODE.at("", name), json!({"metadata": {"labels": {"pool": "ours"}}, "status": status}));
+    }
+    assert_eq!(destinations(&world), json!([block("10.0.0.1/32"), block("10.0.0.3/32")]));
+}
+
+#[test]
+fn a_node_port_that_the_tenant_gives_up_is_closed() {
+    let mut world = with_node_port();
+    world.create_planned(&kind(), &key());
+    observe(&mut world, state_service, &json!({"spec": {"ports": [{"port": 80}]}}));
+    assert_eq!(world.writes(&kind(), &key()), ["host delete NetworkPolicy"]);
 }

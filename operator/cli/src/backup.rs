@@ -146,14 +146,24 @@ async fn ask(host: &Host, cluster: &Value, change: Value) -> Result<Value> {
     Ok(host.api.call(Method::PATCH, &target, "application/merge-patch+json", &patch).await?)
 }
 
+/// A tenant that was rolled back stays Stalled, and is restored all the same.
+fn serving(cluster: &Value) -> Result<Step> {
+    let is_rolled_back = cluster.condition("Ready").is_some_and(|ready| ready.text("reason") == "RolledBack");
+    if !is_rolled_back || cluster.is_terminating() || !cluster.is_observed() {
+        return wait::ready(cluster);
+    }
+    let kind = "ControlPlaneReady";
+    Ok(if cluster.is_condition_true(kind) { Step::Done } else { Step::Waiting(wait::cause(cluster, kind)) })
+}
+
 fn forgotten(cluster: &Value) -> Result<Step> {
-    wait::ready(cluster)?;
+    serving(cluster)?;
     let is_done = cluster.is_observed() && cluster.condition(RESTORED).is_none();
     Ok(if is_done { Step::Done } else { Step::Waiting("clearing the record of the last restore".into()) })
 }
 
 pub fn restored(cluster: &Value) -> Result<Step> {
-    let step = wait::ready(cluster)?;
+    let step = serving(cluster)?;
     let reason = cluster.condition(RESTORED).map_or("", |condition| condition.text("reason"));
     if cluster.is_observed() && DEAD_ENDS.contains(&reason) {
         bail!("{}", wait::cause(cluster, RESTORED));
@@ -182,6 +192,23 @@ pub async fn restore(host: &Host, arguments: Restore) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rollback_is_the_one_stall_that_does_not_end_the_wait_for_a_restore() {
+        let stalled = |reason: &str, serves: &str| {
+            let conditions = json!([
+                {"type": "Ready", "status": "False", "reason": reason},
+                {"type": "Stalled", "status": "True", "reason": reason},
+                {"type": "ControlPlaneReady", "status": serves},
+                {"type": RESTORED, "status": "True", "reason": RESTORED},
+            ]);
+            json!({"metadata": {"generation": 1}, "status": {"observedGeneration": 1, "conditions": conditions}})
+        };
+        assert_eq!(restored(&stalled("RolledBack", "True")).unwrap(), Step::Done);
+        assert_ne!(restored(&stalled("RolledBack", "False")).unwrap(), Step::Done);
+        assert!(forgotten(&stalled("RolledBack", "True")).is_ok());
+        assert!(restored(&stalled("NotAllowed", "True")).is_err());
+    }
 
     #[test]
     fn the_latest_backup_is_the_tenants_own_that_completed_last() {

@@ -69,6 +69,9 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
             cx.state(Topic::NegativePriority, Value::Null);
         }
     }
+    if let Some(leaving) = copy.as_ref().filter(|copy| copy.is_terminating() && !is_finished(copy)) {
+        cx.state(Topic::Leaving(node_name(leaving).to_owned()), Value::Null);
+    }
     match (pod, copy) {
         (Some(pod), Some(copy)) if copy::is_copy_of(&copy, &pod) => follow(cx, &pod, &copy),
         (successor, Some(orphan)) => ending::collect(cx, key, successor.as_ref(), &orphan),
@@ -128,7 +131,7 @@ fn without_room(cx: &mut Context<'_>, pod: &Value, own: &[String]) -> Result<(),
     if node_name(pod).is_empty() {
         return Err(Reason::Unschedulable.because(message));
     }
-    if !answer.refusal.is_empty() {
+    if !answer.refusal.is_empty() && rejection::is_due(cx, pod, true) {
         rejection::reject(cx, pod, &answer.refusal, &message);
     }
     Ok(())

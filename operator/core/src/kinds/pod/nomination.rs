@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::placement::is_empty_term;
 use super::room;
 use crate::json::Json;
+use crate::kinds::dns;
 use crate::sync::{Context, Topic};
 use crate::workload::{REQUIRED_NODES, is_extended, node_name};
 
@@ -37,6 +38,11 @@ pub fn priority(pod: &Value) -> i64 {
     pod.int("spec.priority").unwrap_or(0)
 }
 
+/// Sublet gives the DNS pods their priority itself.
+pub fn is_dns(pod: &Value) -> bool {
+    pod.label("k8s-app") == Some("kube-dns") && pod.namespace() == dns::key().namespace
+}
+
 pub fn may_preempt(pod: &Value) -> bool {
     node_name(pod).is_empty() && pod.text("spec.preemptionPolicy") != "Never"
 }
@@ -65,7 +71,7 @@ pub fn own_resources(cx: &Context<'_>, pod: &Value) -> Vec<String> {
 pub fn wait(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     let (own_resources, verdict) = (own_resources(cx, pod), room::verdict(copy));
     let could_preempt = may_preempt(pod)
-        && (room::lacks_ports(verdict) || !room::lacking(verdict).is_empty())
+        && room::lacks_only_room(verdict)
         && (priority(pod) > 0 || cx.view().is_stated(&Topic::NegativePriority));
     if !own_resources.is_empty() || could_preempt || node(cx, pod).is_some() {
         let (uid, host_node) = (pod.uid().to_owned(), node_name(copy).to_owned());

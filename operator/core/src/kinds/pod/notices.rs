@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::affinity;
+use super::nomination::is_dns;
 use super::translate::priority_class;
 use crate::json::Json;
-use crate::kinds::dns;
 use crate::resource::{ADMISSION_POLICY, ADMISSION_POLICY_BINDING, POD};
 use crate::sync::fields::{NOT_HONORED, validation};
 use crate::sync::{Context, annotations, mirror};
@@ -23,9 +23,7 @@ pub fn of_new(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     let mut notices = Vec::new();
     let (asked, granted) =
         (pod.int("spec.priority").unwrap_or(0), priority_class(cx, pod).map_or(0, |class| class.value));
-    // Sublet gives the DNS pods their priority itself.
-    let is_dns = pod.namespace() == dns::key().namespace && pod.label("k8s-app") == Some("kube-dns");
-    if asked != 0 && asked != granted && !is_dns {
+    if asked != 0 && asked != granted && !is_dns(pod) {
         notices.push(format!("the priority {asked} is in force only among this cluster's own pods: {PRIORITY}"));
     }
     if pod.name().contains('.')

@@ -3,18 +3,20 @@
 //! One plan decides for every waiting pod, so no room is given twice. It reads nothing else while none waits.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::nomination::{self, Nomination, Waiting, may_preempt, priority};
+use super::nomination::{self, Nomination, Waiting, is_dns, may_preempt, priority};
 use super::placement::{repels, selects, term_matches};
 use super::room::{self, Amounts};
 use super::status::DISRUPTION;
 use super::update::for_pod;
+use crate::drain::is_draining;
 use crate::json::{Json, timestamp};
+use crate::kinds::node::is_selected;
 use crate::kinds::pdb;
 use crate::names;
 use crate::resource::{Key, NODE, PDB, POD, PV, PVC};
@@ -25,6 +27,8 @@ use crate::workload::{is_finished, node_name};
 const HOLD_SECONDS: i64 = 60;
 /// A grace period has no upper bound, and a timer has.
 const LONGEST_GRACE_SECONDS: i64 = 24 * 60 * 60;
+/// The plan reads every pod, and any pod's change would run it again. So it pauses a second for each this many pods.
+const PODS_PER_SECOND: usize = 500;
 
 /// No pod has it, since it has no namespace.
 pub fn key() -> Key {
@@ -42,10 +46,35 @@ struct Resident<'a> {
 struct Cluster<'a> {
     nodes: Vec<Value>,
     pdbs: Vec<Value>,
+    /// The host is draining one of the tenant's nodes.
+    draining: bool,
     residents: BTreeMap<String, Vec<Resident<'a>>>,
 }
 
+#[derive(Deserialize, Serialize)]
+struct Pause {
+    until: i64,
+    /// The UIDs of the pods that have a nomination.
+    nominated: Vec<String>,
+}
+
+/// During a pause the plan repeats its facts and follows nothing else, so only its timer runs it again.
+fn is_paused(cx: &mut Context<'_>) -> bool {
+    let pause = cx.view().facts(&Topic::PreemptionPause).first().and_then(|fact| Pause::deserialize(fact).ok());
+    let Some(pause) = pause.filter(|pause| pause.until > cx.now.as_second()) else { return false };
+    for topic in pause.nominated.into_iter().map(Topic::Nominated).chain([Topic::HeldNodes, Topic::PreemptionPause]) {
+        for fact in cx.view().facts(&topic) {
+            cx.state(topic.clone(), fact);
+        }
+    }
+    cx.wake_at(Timestamp::from_second(pause.until).unwrap_or(Timestamp::MAX));
+    true
+}
+
 pub fn plan(cx: &mut Context<'_>) {
+    if is_paused(cx) {
+        return;
+    }
     let facts = cx.view().facts(&Topic::Waiting);
     let waiting = facts.iter().filter_map(|fact| Waiting::deserialize(fact).ok());
     let waiting: BTreeMap<_, _> = waiting.map(|wait| (wait.uid.clone(), wait)).collect();
@@ -56,6 +85,7 @@ pub fn plan(cx: &mut Context<'_>) {
     let mut cluster = Cluster {
         nodes: cx.view().list(Side::Tenant, NODE, ""),
         pdbs: cx.view().list(Side::Tenant, PDB, ""),
+        draining: cx.view().list(Side::Host, NODE, "").iter().any(|host| is_selected(cx, host) && is_draining(host)),
         residents: BTreeMap::new(),
     };
     cluster.nodes.retain(|node| node.label(names::MIRROR).is_some());
@@ -63,29 +93,35 @@ pub fn plan(cx: &mut Context<'_>) {
     for pod in pods.iter().filter(|pod| !is_finished(pod)) {
         match waiting.get(pod.uid()) {
             Some(wait) => queue.push((pod, wait, nomination::of(cx, pod).unwrap_or_default())),
+            // It may have a `nodeName`, but its copy takes no room.
+            None if pod.condition("PodScheduled").is_some_and(|scheduled| scheduled["status"] == "False") => {}
             None => cluster.admit(pod, node_name(pod), true),
         }
     }
     for (_, _, last) in &queue {
         cluster.mark_leaving(last);
     }
-    queue.sort_by_key(|(pod, wait, last)| {
+    queue.sort_by_cached_key(|(pod, wait, last)| {
         (!is_settled(wait, last), Reverse(priority(pod)), pod.time("metadata.creationTimestamp"), wait.uid.clone())
     });
-    let mut held = BTreeMap::new();
+    let (mut held, mut nominated, mut hopeless) = (BTreeMap::new(), Vec::new(), BTreeSet::new());
     for (pod, wait, last) in queue {
         let next = if !wait.host_node.is_empty() {
             Nomination { node: wait.host_node.clone(), granted: true, ..Nomination::default() }
         } else if is_settled(wait, &last) {
             last
         } else if wait.own_resources.is_empty() {
-            cluster.make_room_on_the_host(cx, pod, wait, last)
+            let Some(next) = cluster.keep_or_make_room(cx, pod, wait, last, &mut hopeless) else { continue };
+            next
         } else {
             cluster.place(cx, pod, wait, &last)
         };
         let until = next.until.filter(|until| *until > cx.now.as_second());
         if let Some(until) = until {
-            held.entry(next.node.clone()).or_insert(priority(pod));
+            // A hold has every lower pod's unbound copy created again, and a pod can be terminating for ever.
+            if !next.victims.is_empty() {
+                held.entry(next.node.clone()).or_insert(priority(pod));
+            }
             cx.wake_at(Timestamp::from_second(until).unwrap_or(Timestamp::MAX));
         }
         if until == next.until {
@@ -96,10 +132,22 @@ pub fn plan(cx: &mut Context<'_>) {
             preempt(cx, victim.pod, pod, &next.node);
         }
         cx.state(Topic::Nominated(wait.uid.clone()), json!(next));
+        nominated.push(wait.uid.clone());
     }
     if !held.is_empty() {
         cx.state(Topic::HeldNodes, json!(held));
     }
+    if let Ok(seconds @ 1..) = i64::try_from(pods.len() / PODS_PER_SECOND) {
+        cx.state(Topic::PreemptionPause, json!(Pause { until: cx.now.as_second() + 1 + seconds, nominated }));
+    }
+}
+
+/// What decides whether room can be made for a pod. The pods of a burst have the same.
+fn needs(pod: &Value, wait: &Waiting) -> (String, Amounts) {
+    let placement =
+        pod.pick(&["metadata.namespace", "spec.affinity", "spec.nodeSelector", "spec.priority", "spec.tolerations"]);
+    let claims = pod.each("spec.volumes[].persistentVolumeClaim.claimName");
+    (json!([placement, claims, room::host_ports(pod), wait.verdict]).to_string(), room::requests(pod))
 }
 
 /// The host may be binding its copy at this moment, so its room cannot be taken back.
@@ -131,6 +179,10 @@ fn preempt(cx: &mut Context<'_>, victim: &Value, by: &Value, node: &str) {
         }
         cx.delete(Side::Tenant, POD, victim, None);
     });
+}
+
+fn protects(budget: &Value, pod: &Value) -> bool {
+    budget.namespace() == pod.namespace() && pdb::covers(budget, pod)
 }
 
 fn used(name: &str, residents: &[&Resident<'_>]) -> u128 {
@@ -222,12 +274,34 @@ impl<'a> Cluster<'a> {
         next
     }
 
-    /// The neighbours' pods cannot be seen, so a node is taken to have none left of what the host says is lacking.
     /// A pod gets one round of victims: if that was in vain, another would be.
-    fn make_room_on_the_host(&self, cx: &Context<'_>, pod: &Value, wait: &Waiting, last: Nomination) -> Nomination {
+    fn keep_or_make_room(
+        &self,
+        cx: &Context<'_>,
+        pod: &Value,
+        wait: &Waiting,
+        last: Nomination,
+        hopeless: &mut BTreeSet<(String, Amounts)>,
+    ) -> Option<Nomination> {
         if last.until.is_some_and(|until| until > cx.now.as_second() || !last.victims.is_empty()) {
-            return last;
+            return Some(last);
         }
+        if !may_preempt(pod) || depends_on_other_pods(pod) || !room::lacks_only_room(&wait.verdict) {
+            return None;
+        }
+        let needed = needs(pod, wait);
+        if hopeless.contains(&needed) {
+            return None;
+        }
+        let next = self.make_room_on_the_host(cx, pod, wait);
+        if next.is_none() {
+            hopeless.insert(needed);
+        }
+        next
+    }
+
+    /// The neighbours' pods cannot be seen, so a node is taken to have none left of what the host says is lacking.
+    fn make_room_on_the_host(&self, cx: &Context<'_>, pod: &Value, wait: &Waiting) -> Option<Nomination> {
         let mut nodes = Vec::new();
         for node in self.nodes.iter().filter(|node| is_eligible(cx, pod, node)) {
             let (mut limits, mut bound) = (limits(node, wait), self.on(node.name()));
@@ -242,11 +316,11 @@ impl<'a> Cluster<'a> {
                 nodes.push((node.name(), limits));
             }
         }
-        let Some(mut next) = self.cheapest(pod, &nodes) else { return Nomination::default() };
+        let mut next = self.cheapest(pod, &nodes)?;
         let going = self.on(&next.node).into_iter().filter(|found| found.leaving || is_victim(&next, found.pod));
         let grace = going.filter_map(|found| found.pod.int("spec.terminationGracePeriodSeconds")).max().unwrap_or(0);
         next.until = Some(cx.now.as_second() + grace.clamp(0, LONGEST_GRACE_SECONDS) + HOLD_SECONDS);
-        next
+        Some(next)
     }
 
     /// The node whose victims break the fewest PDBs, then have the lowest priority, then are fewest.
@@ -268,8 +342,11 @@ impl<'a> Cluster<'a> {
     /// with those that a PDB protects. Each victim comes with whether it is one of those.
     fn victims(&self, pod: &Value, node: &str, limits: &Amounts) -> Option<Vec<(&'a Value, bool)>> {
         let staying = self.on(node).into_iter().filter(|found| !found.leaving);
+        // A deletion asks no PDB, and a drain may be using what that allows. The tenant did not choose its DNS's priority.
+        let is_spared =
+            |other: &Value| (self.draining || is_dns(pod)) && self.pdbs.iter().any(|budget| protects(budget, other));
         let (mut lower, mut kept): (Vec<_>, Vec<_>) =
-            staying.partition(|found| found.bound && priority(found.pod) < priority(pod));
+            staying.partition(|found| found.bound && priority(found.pod) < priority(pod) && !is_spared(found.pod));
         if refusal(pod, limits, &kept).is_some() {
             return None;
         }
@@ -282,7 +359,7 @@ impl<'a> Cluster<'a> {
         for found in lower {
             let mut breaks_pdb = false;
             for (budget, left) in self.pdbs.iter().zip(&mut allowed) {
-                if budget.namespace() == found.pod.namespace() && pdb::covers(budget, found.pod) {
+                if protects(budget, found.pod) {
                     *left = left.saturating_sub(1);
                     breaks_pdb |= *left < 0;
                 }
@@ -379,6 +456,48 @@ mod tests {
         world.put(Side::Tenant, &PDB.at("shop", "a"), json!({"spec": {"selector": {"matchLabels": {"app": "a"}}}}));
         wait(&mut world, "urgent", 3, &json!({SEAT: "5"}));
         assert_eq!(deleted(&mut world), ["b"]);
+    }
+
+    #[test]
+    fn a_pdb_is_broken_as_a_last_resort_but_not_during_a_drain_or_for_the_dns() {
+        for (draining, app, expected) in [(false, "web", 1), (true, "web", 0), (false, "kube-dns", 0)] {
+            let mut world = world();
+            world.put(Side::Host, &NODE.at("", "node2"), json!({"spec": {"unschedulable": draining}}));
+            put(&mut world, "a", 0, &json!({"cpu": "2"}));
+            world.put(Side::Tenant, &PDB.at("shop", "a"), json!({"spec": {"selector": {"matchLabels": {"app": "a"}}}}));
+            let urgent = wait(&mut world, "urgent", 3, &json!({"cpu": "2"}));
+            urgent.set("metadata.namespace", "kube-system");
+            urgent.set_label("k8s-app", app);
+            assert_eq!(deleted(&mut world).len(), expected, "{draining} {app}");
+        }
+    }
+
+    #[test]
+    fn a_pod_that_takes_no_room_is_no_victim_and_one_that_is_leaving_holds_no_node() {
+        let unbound = json!({"status": {"conditions": [{"type": "PodScheduled", "status": "False"}]}});
+        for change in [unbound, json!({"metadata": {"deletionTimestamp": "2027-01-01T00:00:00Z"}})] {
+            let mut world = world();
+            crate::json::merge(put(&mut world, "a", 1, &json!({"cpu": "2"})), &change);
+            wait(&mut world, "urgent", 3, &json!({"cpu": "2"}));
+            assert!(deleted(&mut world).is_empty(), "{change}");
+            assert!(world.facts.iter().all(|(topic, _)| *topic != Topic::HeldNodes), "{change}");
+        }
+    }
+
+    #[test]
+    fn among_many_pods_the_plan_pauses_and_keeps_its_nominations() {
+        let mut world = world();
+        put(&mut world, "a", 1, &json!({"cpu": "2"}));
+        for number in 0..PODS_PER_SECOND {
+            wait(&mut world, &format!("urgent-{number}"), 3, &json!({"cpu": "2"}));
+        }
+        assert_eq!(deleted(&mut world), ["a"]);
+        let before = world.facts.clone();
+        assert!(deleted(&mut world).is_empty());
+        assert_eq!(world.facts, before);
+        world.facts.retain(|(topic, _)| *topic != Topic::PreemptionPause);
+        world.facts.push((Topic::PreemptionPause, json!(Pause { until: 0, nominated: Vec::new() })));
+        assert_eq!(deleted(&mut world), ["a"]);
     }
 
     #[test]

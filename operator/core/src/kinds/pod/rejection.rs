@@ -37,25 +37,26 @@ pub fn reason(cx: &mut Context<'_>, pod: &Value, copy: &Value) -> Option<String>
     let address = NODE.at("", node);
     let mismatches = |mirror: Value| !selects(&pod["spec"], node, mirror.labels());
     if cx.get(Side::Tenant, &address).is_some_and(mismatches) {
-        return cx.view().live(Side::Tenant, &address).is_some_and(mismatches).then(|| "NodeAffinity".to_owned());
+        let fails = is_due(cx, pod, true) && cx.view().live(Side::Tenant, &address).is_some_and(mismatches);
+        return fails.then(|| "NodeAffinity".to_owned());
     }
     let (reason, is_certain) = if room::lacks_ports(verdict) {
-        let runs = |other: &Value| other.has("status.startTime") && !other.is_terminating() && !is_finished(other);
-        let pods = cx.view().list(Side::Tenant, POD, "");
-        let taken = pods.iter().any(|other| node_name(other) == node && runs(other) && room::share_a_port(pod, other));
-        (room::NODE_PORTS.to_owned(), taken)
+        (room::NODE_PORTS.to_owned(), false)
     } else {
         let name = *room::lacking(verdict).first()?;
         let allocatable = room::amounts(cx.get(Side::Host, &address)?.at("status.allocatable"));
         (format!("OutOf{name}"), room::requests(pod).get(name) > allocatable.get(name))
     };
-    (is_certain || has_lasted(cx, pod)).then_some(reason)
+    is_due(cx, pod, is_certain).then_some(reason)
 }
 
 /// The room may be that of a copy whose pod has gone, and the host's message outlasts that copy for a moment.
-fn has_lasted(cx: &mut Context<'_>, pod: &Value) -> bool {
-    let copies = cx.view().list(Side::Host, POD, cx.settings.id.as_str());
-    if copies.iter().any(|copy| copy.is_terminating() && !is_finished(copy) && node_name(copy) == node_name(pod)) {
+/// A controller's pod always waits: a ReplicaSet replaces it at once, and would flood both API servers.
+pub fn is_due(cx: &mut Context<'_>, pod: &Value, is_certain: bool) -> bool {
+    if is_certain && pod.controller().is_none() {
+        return true;
+    }
+    if !is_certain && cx.view().is_stated(&Topic::Leaving(node_name(pod).to_owned())) {
         return false;
     }
     let (topic, now) = (Topic::RejectedAt(pod.uid().to_owned()), cx.now.as_second());

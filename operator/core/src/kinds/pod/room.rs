@@ -65,7 +65,7 @@ pub fn leave_out(spec: &mut Value, is_left_out: &dyn Fn(&str) -> bool) {
     }
 }
 
-fn host_ports(pod: &Value) -> Vec<&Value> {
+pub fn host_ports(pod: &Value) -> Vec<&Value> {
     let mut ports = pod.each("spec.containers[].ports[]");
     let sidecars = pod.items("spec.initContainers").iter().filter(|container| container["restartPolicy"] == "Always");
     ports.extend(sidecars.flat_map(|container| container.items("ports")));
@@ -95,6 +95,14 @@ pub fn lacks_ports(verdict: &str) -> bool {
     verdict.contains("didn't have free ports")
 }
 
+/// Whether room is lacking, and no node was turned down for what the tenant cannot see. The message names no nodes, so
+/// victims could be taken from such a one.
+pub fn lacks_only_room(verdict: &str) -> bool {
+    let unseen =
+        ["anti-affinity", "available disk", "available persistent volumes", "free storage", "max volume count"];
+    (lacks_ports(verdict) || !lacking(verdict).is_empty()) && !unseen.into_iter().any(|words| verdict.contains(words))
+}
+
 /// The resources of which some node has too little.
 pub fn lacking(verdict: &str) -> Vec<&str> {
     let names = verdict.split("Insufficient ").skip(1).filter_map(|rest| rest.split([' ', ',']).next());
@@ -122,5 +130,7 @@ mod tests {
     fn the_schedulers_message_names_what_is_lacking() {
         let message = "0/3 nodes are available: 1 Too many pods, 1 Insufficient cpu, 2 Insufficient example.com/a.";
         assert_eq!(lacking(message), ["cpu", "example.com/a", "pods"]);
+        assert!(lacks_only_room(message) && !lacks_only_room(""));
+        assert!(!lacks_only_room("0/2 nodes are available: 1 Insufficient cpu, 1 node(s) exceed max volume count."));
     }
 }

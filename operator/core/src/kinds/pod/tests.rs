@@ -381,9 +381,9 @@ fn a_pod_whose_node_has_no_room_fails_unless_a_kubelet_would_run_it_or_a_copy_is
         let verdict = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
         scene.edit(Side::Host, &json!({"status": {"phase": "Pending", "conditions": [verdict]}}));
         if is_leaving {
-            let other = POD.at(scene.world.settings.id.as_str(), "other");
-            let metadata = json!({"deletionTimestamp": "2027-01-01T00:00:00Z"});
-            scene.world.put(Side::Host, &other, json!({"metadata": metadata, "spec": {"nodeName": "node1"}}));
+            let mut other = Scene::running();
+            other.edit(Side::Host, &json!({"metadata": {"deletionTimestamp": "2027-01-01T00:00:00Z"}}));
+            scene.world.facts.extend(other.world.plan(&kind(), &other.pod.key).facts);
         }
         scene.world.facts.push((Topic::RejectedAt("pod-uid".into()), json!(0)));
         let action = scene.world.plan(&kind(), &scene.pod.key).chains.concat().pop().unwrap();
@@ -392,6 +392,35 @@ fn a_pod_whose_node_has_no_room_fails_unless_a_kubelet_would_run_it_or_a_copy_is
         scene.edit(Side::Tenant, patch);
         assert_eq!(scene.writes() == ["host delete(1) Pod"], fails);
     }
+}
+
+#[test]
+fn a_pod_fails_if_its_node_lacks_its_labels_now_and_a_controllers_pod_waits_first() {
+    let (node, message) = (NODE.at("", "node1"), "1 node(s) didn't match Pod's node affinity/selector");
+    let mut scene = Scene::new(&json!({"spec": {"nodeName": "node1", "nodeSelector": {"disk": "ssd"}}}));
+    scene.world.put(Side::Host, &node, json!({}));
+    scene.world.put(Side::Tenant, &node, json!({})).set_label(names::MIRROR, "true");
+    scene.world.create_planned(&kind(), &scene.pod.key);
+    let verdict = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
+    scene.edit(Side::Host, &json!({"status": {"phase": "Pending", "conditions": [verdict]}}));
+    let fails = |world: &World, key: &Key| {
+        world.plan(&kind(), key).chains.concat().iter().any(|action| {
+            matches!(&action.verb, Verb::Merge(patch)
+                if patch.text("status.phase") == "Failed" && patch.text("status.reason") == "NodeAffinity")
+        })
+    };
+    assert!(fails(&scene.world, &scene.pod.key));
+
+    let owner = json!({"kind": "ReplicaSet", "uid": "set-uid", "controller": true});
+    scene.edit(Side::Tenant, &json!({"metadata": {"ownerReferences": [owner]}}));
+    assert!(!fails(&scene.world, &scene.pod.key));
+    assert_eq!(scene.world.plan(&kind(), &scene.pod.key).wake_after, Some(Duration::from_secs(15)));
+    scene.world.facts.push((Topic::RejectedAt("pod-uid".into()), json!(0)));
+    assert!(fails(&scene.world, &scene.pod.key));
+
+    let labelled = node.object(json!({"metadata": {"labels": {"disk": "ssd"}}}));
+    scene.world.live.insert((Side::Tenant, node), Some(labelled));
+    assert!(!fails(&scene.world, &scene.pod.key));
 }
 
 #[test]

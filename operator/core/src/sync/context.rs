@@ -65,6 +65,10 @@ pub enum Topic {
     Nominated(String),
     /// The nodes where a preemptor is making room, each with its priority.
     HeldNodes,
+    /// Until when the plan of preemption only repeats its facts.
+    PreemptionPause,
+    /// A copy is terminating on the node of this name.
+    Leaving(String),
     /// The second at which the pod with this UID fails, if its node still has no room.
     RejectedAt(String),
 }

@@ -11,7 +11,7 @@ use crate::quantity;
 use crate::resource::{Key, PV, PVC, STORAGE_CLASS};
 use crate::selector::Selector;
 use crate::sync::fields::NOT_HONORED;
-use crate::sync::{Context, Side, Verb, copy, mirror};
+use crate::sync::{Context, Side, Topic, Verb, copy, mirror};
 
 /// The CSI driver that a mirror of a host's PV names.
 pub const MIRROR_DRIVER: &str = "host.sublet.dev";
@@ -91,8 +91,10 @@ fn choose(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
         let (modes, size) = (pv.items("spec.accessModes").len(), quantity::thousandths(capacity(pv)));
         (!is_claimed_by(pv, pvc), !is_reserved_for(pv, pvc), modes, size, pv.name().to_owned())
     };
-    let pvs = cx.view().list(Side::Tenant, PV, "");
-    let best = pvs.into_iter().filter(|pv| is_own_pv(pv) && fits(pv)).min_by_key(rank);
+    let topics = [Topic::ReservedPvs(Key::of(pvc)), Topic::FreePvs(class_name(pvc).unwrap_or_default().to_owned())];
+    let offered = topics.iter().flat_map(|topic| cx.view().facts(topic));
+    let pvs = offered.filter_map(|fact| cx.get(Side::Tenant, &PV.at("", fact.text(""))));
+    let best = pvs.filter(|pv| is_own_pv(pv) && fits(pv)).min_by_key(rank);
     best.ok_or_else(|| "no PV that was created in the tenant fits this PVC, and the host provisions none for it".into())
 }
 
@@ -180,8 +182,14 @@ fn follow_pvc(cx: &mut Context<'_>, pvc: &Value) {
     }
 }
 
-/// Keeps the phase of a PV of the tenant's own.
+/// Offers a PV of the tenant's own to the PVCs that could get it, and keeps its phase.
 pub fn follow_pv(cx: &mut Context<'_>, pv: &Value) {
+    let topic = if pv.has("spec.claimRef") {
+        Topic::ReservedPvs(claim_key(pv))
+    } else {
+        Topic::FreePvs(class_name(pv).unwrap_or_default().to_owned())
+    };
+    cx.state(topic, pv.name().into());
     if pv.text("spec.claimRef.uid").is_empty() {
         return set_phase(cx, pv, "Available");
     }

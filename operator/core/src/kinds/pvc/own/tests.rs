@@ -3,7 +3,7 @@ use crate::json::merge;
 use crate::kinds::{pv, pvc};
 use crate::names;
 use crate::resource::NAMESPACE;
-use crate::sync::{Action, Topic};
+use crate::sync::Action;
 use crate::testing::World;
 
 fn key() -> Key {
@@ -19,6 +19,13 @@ fn put_pv(world: &mut World, name: &str, changes: &Value) {
     }});
     merge(&mut fields, changes);
     world.put(Side::Tenant, &PV.at("", name), fields);
+    gather_facts(world);
+}
+
+fn gather_facts(world: &mut World) {
+    let pvs = world.objects.keys().filter(|(_, address)| address.resource == PV);
+    let facts: Vec<_> = pvs.flat_map(|(_, address)| world.plan(&pv::kind(), &address.key).facts).collect();
+    world.facts = facts;
 }
 
 fn with_pvc(changes: &Value) -> World {
@@ -36,6 +43,7 @@ fn with_pvc(changes: &Value) -> World {
 /// Applies the plans of the PVC and the PVs until they are quiet. They may only patch, and only in the tenant.
 fn settle(world: &mut World) {
     for _ in 0..8 {
+        gather_facts(world);
         let mut chains = world.plan(&pvc::kind(), &key()).chains;
         for (_, address) in world.objects.keys().filter(|(_, address)| address.resource == PV) {
             chains.extend(world.plan(&pv::kind(), &address.key).chains);
@@ -183,4 +191,14 @@ fn a_mirror_gets_its_label_back() {
     put_pv(&mut world, "pv1", &json!({"spec": {"csi": {"driver": MIRROR_DRIVER}}}));
     let plan = world.plan(&pv::kind(), &Key::new("", "pv1"));
     assert!(matches!(&plan.chains[0][0].verb, Verb::Merge(patch) if mirror::is_mirror(patch)), "{plan:?}");
+}
+
+#[test]
+fn a_pv_is_offered_only_to_its_storage_class_or_its_pvc_and_a_mirror_to_none() {
+    let mut world = World::new();
+    put_pv(&mut world, "free", &json!({}));
+    put_pv(&mut world, "mirror", &json!({"spec": {"csi": {"driver": MIRROR_DRIVER}}}));
+    put_pv(&mut world, "reserved", &json!({"spec": {"claimRef": {"namespace": "shop", "name": "data"}}}));
+    let expected = [(Topic::FreePvs("manual".into()), json!("free")), (Topic::ReservedPvs(key()), json!("reserved"))];
+    assert_eq!(world.facts, expected);
 }

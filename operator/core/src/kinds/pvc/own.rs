@@ -114,7 +114,11 @@ pub fn replaces(cx: &Context<'_>, pvc: &Value, copy: &Value) -> bool {
 pub fn bind(cx: &mut Context<'_>, pvc: &Value) -> bool {
     if has_own_pv(pvc) {
         follow_pvc(cx, pvc);
-    } else if is_bound(pvc) || pvc.is_terminating() {
+    } else if is_bound(pvc) {
+        // It has lost `OWN_VOLUME`, or came from another cluster. A name alone may be chance, but not a `claimRef` too.
+        let Some(pv) = named_pv(cx, pvc).filter(|pv| is_reserved_for(pv, pvc)) else { return false };
+        take(cx, pvc, &pv);
+    } else if pvc.is_terminating() {
         return false;
     } else {
         match choose(cx, pvc) {
@@ -202,8 +206,7 @@ pub fn follow_pv(cx: &mut Context<'_>, pv: &Value) {
         }
         return;
     };
-    let name = pvc.text("spec.volumeName");
-    if has_own_pv(&pvc) && name == pv.name() {
+    if is_bound(&pvc) && pvc.text("spec.volumeName") == pv.name() {
         set_phase(cx, pv, "Bound");
     } else if is_bound(&pvc) {
         // The PVC got another PV. A reservation that a user made stays.

@@ -202,3 +202,27 @@ fn a_pv_is_offered_only_to_its_storage_class_or_its_pvc_and_a_mirror_to_none() {
     let expected = [(Topic::FreePvs("manual".into()), json!("free")), (Topic::ReservedPvs(key()), json!("reserved"))];
     assert_eq!(world.facts, expected);
 }
+
+#[test]
+fn a_pvc_that_loses_an_annotation_keeps_its_pv() {
+    for annotation in [OWN_VOLUME, BOUND] {
+        let mut world = with_pvc(&json!({}));
+        put_pv(&mut world, "one", &json!({}));
+        settle(&mut world);
+        let before = world.objects.clone();
+        pvc_of(&mut world).map_mut("metadata.annotations").remove(annotation);
+        assert_eq!(world.writes(&pv::kind(), &Key::new("", "one")), [""; 0]);
+        settle(&mut world);
+        assert_eq!(world.objects, before);
+    }
+}
+
+#[test]
+fn a_pvc_that_was_bound_elsewhere_gets_the_pv_that_it_names_and_that_is_reserved_for_it() {
+    let mut world = with_pvc(&json!({"metadata": {"annotations": {BOUND: "yes"}}, "spec": {"volumeName": "one"}}));
+    put_pv(&mut world, "one", &json!({"spec": {"claimRef": {"namespace": "shop", "name": "data"}}}));
+    settle(&mut world);
+    assert!(has_own_pv(pvc_of(&mut world)));
+    assert_eq!(pvc_of(&mut world).text("status.phase"), "Bound");
+    assert_eq!(pv_of(&mut world, "one").text("status.phase"), "Bound");
+}

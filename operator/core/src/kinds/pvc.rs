@@ -134,6 +134,15 @@ fn translate(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
     if let Some(source) = SOURCES.iter().map(|path| pvc.at(path)).find(|source| source["kind"] == SNAPSHOT.kind) {
         snapshot::check_source(cx, &Key::new(pvc.namespace(), source.text("name")))?;
     }
+    for source in SOURCES.iter().map(|path| pvc.at(path)).filter(|source| source["kind"] == PVC.kind) {
+        // The host has no copy of it, or under that name the kept copy of another PVC.
+        let name = source.text("name");
+        if cx.get(Side::Tenant, &PVC.at(pvc.namespace(), name)).is_some_and(|found| own::needs_own_pv(&found)) {
+            return Err(format!(
+                "the PVC {name} cannot be cloned: only the host clones, and its PV is the tenant's own"
+            ));
+        }
+    }
     let mut copy = copy::blank(cx, PVC, pvc);
     copy.set("spec", pvc["spec"].clone());
     copy.set("spec.storageClassName", class);

@@ -226,3 +226,13 @@ fn a_pvc_that_was_bound_elsewhere_gets_the_pv_that_it_names_and_that_is_reserved
     assert_eq!(pvc_of(&mut world).text("status.phase"), "Bound");
     assert_eq!(pv_of(&mut world, "one").text("status.phase"), "Bound");
 }
+
+#[test]
+fn a_clone_of_a_pvc_with_an_own_pv_is_refused() {
+    let (mut world, clone) = (with_pvc(&json!({})), PVC.at("shop", "clone"));
+    put_pv(&mut world, "one", &json!({}));
+    settle(&mut world);
+    world.put(Side::Tenant, &clone, json!({"spec": {"dataSource": {"kind": PVC.kind, "name": "data"}}}));
+    let plan = world.plan(&pvc::kind(), &clone.key);
+    assert!(plan.chains.is_empty() && plan.events[0].text("message").contains("cannot be cloned"), "{plan:?}");
+}

@@ -11,7 +11,7 @@ use sublet_core::plugin;
 use sublet_core::resource::{
     ADMISSION_POLICY, ADMISSION_POLICY_BINDING, API_SERVICE, Address, CLUSTER_ROLE, CONFIG_MAP, DEFINITION, DEPLOYMENT,
     ENDPOINT_SLICE, ENDPOINTS, EVENT, INGRESS, INGRESS_CLASS, Key, LEASE, MUTATING_WEBHOOKS, NAMESPACE, NETWORK_POLICY,
-    NODE, PDB, POD, PVC, REPLICA_SET, ROLE_BINDING, RUNTIME_CLASS, Resource, SECRET, SERVICE, SERVICE_ACCOUNT,
+    NODE, PDB, POD, PV, PVC, REPLICA_SET, ROLE_BINDING, RUNTIME_CLASS, Resource, SECRET, SERVICE, SERVICE_ACCOUNT,
     SERVICE_CIDR, STORAGE_CLASS,
 };
 use sublet_core::settings::Settings;
@@ -136,6 +136,12 @@ pub fn scenery() -> Vec<Change> {
             SERVICE.at("shop", "legacy"),
             |_| json!({"spec": {"type": "ClusterIP", "clusterIP": "10.97.0.3", "ports": [{"port": 80}]}}),
         ),
+        // It stays, since a PV is Released only if a syncer saw its PVC.
+        Create(Tenant, PVC.at("shop", "reports"), |_| {
+            let mut fields = pvc(1);
+            merge(&mut fields, &json!({"spec": {"storageClassName": "manual", "volumeName": "reports"}}));
+            fields
+        }),
         Create(Tenant, ROUTES[0].at("shop", "granted"), |_| {
             let rule = json!({"backendRefs": [{"namespace": "default", "name": "other"}]});
             json!({"spec": {"parentRefs": [{"namespace": "edge", "name": "public"}], "rules": [rule]}})
@@ -221,6 +227,18 @@ fn pvc(size: usize) -> Value {
     json!({"spec": {"storageClassName": "fast", "resources": {"requests": {"storage": format!("{size}Gi")}}}})
 }
 
+fn own_pv(number: usize) -> Value {
+    let spec = json!({
+        "storageClassName": "manual",
+        "accessModes": ["ReadWriteMany"],
+        "capacity": {"storage": "2Gi"},
+        "nfs": {"server": "nfs.test", "path": "/reports"},
+    });
+    let mut fields = labelled(number);
+    fields.set("spec", spec);
+    fields
+}
+
 fn workloads() -> Vec<Story> {
     let links = on_host(CONFIG_MAP, HostName::beside(&shop("services"), "links").as_str());
     let account = SERVICE_ACCOUNT.at("shop", "cloud");
@@ -239,6 +257,7 @@ fn workloads() -> Vec<Story> {
         ),
         ("PersistentVolumeClaim", life(Tenant, PVC.at("shop", "data"), pvc)),
         ("PersistentVolume", life(Tenant, PVC.at("shop", "logs"), pvc)),
+        ("PersistentVolume", life(Tenant, PV.at("", "reports"), own_pv)),
         (
             "VolumeSnapshot",
             life(Tenant, snapshot::SNAPSHOT.at("shop", "data"), |number| {

@@ -236,3 +236,18 @@ fn a_clone_of_a_pvc_with_an_own_pv_is_refused() {
     let plan = world.plan(&pvc::kind(), &clone.key);
     assert!(plan.chains.is_empty() && plan.events[0].text("message").contains("cannot be cloned"), "{plan:?}");
 }
+
+#[test]
+fn a_pvc_is_lost_until_its_pv_is_created_again() {
+    let mut world = with_pvc(&json!({}));
+    put_pv(&mut world, "one", &json!({}));
+    settle(&mut world);
+    world.objects.remove(&(Side::Tenant, PV.at("", "one")));
+    put_pv(&mut world, "other", &json!({}));
+    settle(&mut world);
+    assert_eq!(pvc_of(&mut world).text("status.phase"), "Lost");
+    put_pv(&mut world, "one", &json!({}));
+    settle(&mut world);
+    assert_eq!(pvc_of(&mut world).text("status.phase"), "Bound");
+    assert_eq!(pv_of(&mut world, "other").text("status.phase"), "Available");
+}

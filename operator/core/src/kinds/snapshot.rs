@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::pvc::own::has_own_pv;
 use super::{definition, host_classes};
 use crate::json::{Json, merge};
 use crate::names;
@@ -17,6 +18,7 @@ const TAKEN: &str = "status.boundVolumeSnapshotContentName";
 pub(super) const FOREIGN_CONTENT: &str =
     "spec.source.volumeSnapshotContentName is not supported in a tenant: the contents are the host's";
 const GONE: &str = "the snapshot is gone from the host, and taking it again would give other data";
+const OWN_PV: &str = "only the host takes snapshots, and the PV of this snapshot's PVC is the tenant's own";
 const NAME_TAKEN: &str = "the host keeps another snapshot of this name, which etcd no longer has. Once this \
                           VolumeSnapshot is deleted, a PVC can name the kept one as its dataSource";
 
@@ -38,6 +40,7 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         (None, Some(copy)) if is_inherited(cx, &copy) => {}
         (Some(original), Some(copy)) if is_anothers(cx, &copy, &original) => fail(cx, &original, NAME_TAKEN),
         (Some(original), None) if original.has(TAKEN) => fail(cx, &original, GONE),
+        (Some(original), None) if is_of_own_pv(cx, &original) => fail(cx, &original, OWN_PV),
         _ => {
             if let Some((original, copy)) = copy::keep(cx, SNAPSHOT, key, translate) {
                 let status = copy::status(cx, &original, &copy);
@@ -59,6 +62,11 @@ fn is_inherited(cx: &Context<'_>, copy: &Value) -> bool {
 /// Unlike a PVC, a snapshot adopts nothing: it would stand for the data of another time.
 fn is_anothers(cx: &Context<'_>, copy: &Value, original: &Value) -> bool {
     is_inherited(cx, copy) && !copy::is_copy_of(copy, original)
+}
+
+/// The host has no copy of such a PVC, or under that name the kept copy of another.
+fn is_of_own_pv(cx: &Context<'_>, snapshot: &Value) -> bool {
+    cx.get(Side::Tenant, &PVC.at(snapshot.namespace(), snapshot.text(SOURCE))).is_some_and(|pvc| has_own_pv(&pvc))
 }
 
 fn fail(cx: &mut Context<'_>, snapshot: &Value, message: &str) {
@@ -121,6 +129,15 @@ mod tests {
         world.facts.push((Topic::Shared("volumesnapshots.snapshot.storage.k8s.io".into()), json!(["v1"])));
         world.put(Side::Tenant, &SNAPSHOT.keyed(&key()), fields).set(SOURCE, "data");
         world
+    }
+
+    #[test]
+    fn a_snapshot_of_an_own_pv_fails_and_gets_no_copy() {
+        let (mut world, [kind, _]) = (world_with(json!({})), kinds());
+        let annotations = json!({"pv.kubernetes.io/bind-completed": "yes", "sublet.dev/own-volume": "true"});
+        world.put(Side::Tenant, &PVC.at("shop", "data"), json!({"metadata": {"annotations": annotations}}));
+        assert_eq!(world.writes(&kind, &key()), ["tenant merge VolumeSnapshot/status"]);
+        assert_eq!(world.plan(&kind, &key()).events[0]["message"], OWN_PV);
     }
 
     #[test]

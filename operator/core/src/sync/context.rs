@@ -52,6 +52,10 @@ pub enum Topic {
     KeptClaims,
     /// The PVCs that are Lost.
     LostClaims,
+    /// The names of the tenant's own PVs of this StorageClass that have no `claimRef`.
+    FreePvs(String),
+    /// The names of the tenant's own PVs whose `claimRef` names this PVC.
+    ReservedPvs(Key),
     DnsPods,
     /// A host node has this extended resource.
     HostResource(String),

@@ -3,7 +3,7 @@ use crate::json::merge;
 use crate::kinds::{pv, pvc};
 use crate::names;
 use crate::resource::NAMESPACE;
-use crate::sync::{Action, Topic};
+use crate::sync::Action;
 use crate::testing::World;
 
 fn key() -> Key {
@@ -19,6 +19,13 @@ fn put_pv(world: &mut World, name: &str, changes: &Value) {
     }});
     merge(&mut fields, changes);
     world.put(Side::Tenant, &PV.at("", name), fields);
+    gather_facts(world);
+}
+
+fn gather_facts(world: &mut World) {
+    let pvs = world.objects.keys().filter(|(_, address)| address.resource == PV);
+    let facts: Vec<_> = pvs.flat_map(|(_, address)| world.plan(&pv::kind(), &address.key).facts).collect();
+    world.facts = facts;
 }
 
 fn with_pvc(changes: &Value) -> World {
@@ -36,6 +43,7 @@ fn with_pvc(changes: &Value) -> World {
 /// Applies the plans of the PVC and the PVs until they are quiet. They may only patch, and only in the tenant.
 fn settle(world: &mut World) {
     for _ in 0..8 {
+        gather_facts(world);
         let mut chains = world.plan(&pvc::kind(), &key()).chains;
         for (_, address) in world.objects.keys().filter(|(_, address)| address.resource == PV) {
             chains.extend(world.plan(&pv::kind(), &address.key).chains);
@@ -183,4 +191,63 @@ fn a_mirror_gets_its_label_back() {
     put_pv(&mut world, "pv1", &json!({"spec": {"csi": {"driver": MIRROR_DRIVER}}}));
     let plan = world.plan(&pv::kind(), &Key::new("", "pv1"));
     assert!(matches!(&plan.chains[0][0].verb, Verb::Merge(patch) if mirror::is_mirror(patch)), "{plan:?}");
+}
+
+#[test]
+fn a_pv_is_offered_only_to_its_storage_class_or_its_pvc_and_a_mirror_to_none() {
+    let mut world = World::new();
+    put_pv(&mut world, "free", &json!({}));
+    put_pv(&mut world, "mirror", &json!({"spec": {"csi": {"driver": MIRROR_DRIVER}}}));
+    put_pv(&mut world, "reserved", &json!({"spec": {"claimRef": {"namespace": "shop", "name": "data"}}}));
+    let expected = [(Topic::FreePvs("manual".into()), json!("free")), (Topic::ReservedPvs(key()), json!("reserved"))];
+    assert_eq!(world.facts, expected);
+}
+
+#[test]
+fn a_pvc_that_loses_an_annotation_keeps_its_pv() {
+    for annotation in [OWN_VOLUME, BOUND] {
+        let mut world = with_pvc(&json!({}));
+        put_pv(&mut world, "one", &json!({}));
+        settle(&mut world);
+        let before = world.objects.clone();
+        pvc_of(&mut world).map_mut("metadata.annotations").remove(annotation);
+        assert_eq!(world.writes(&pv::kind(), &Key::new("", "one")), [""; 0]);
+        settle(&mut world);
+        assert_eq!(world.objects, before);
+    }
+}
+
+#[test]
+fn a_pvc_that_was_bound_elsewhere_gets_the_pv_that_it_names_and_that_is_reserved_for_it() {
+    let mut world = with_pvc(&json!({"metadata": {"annotations": {BOUND: "yes"}}, "spec": {"volumeName": "one"}}));
+    put_pv(&mut world, "one", &json!({"spec": {"claimRef": {"namespace": "shop", "name": "data"}}}));
+    settle(&mut world);
+    assert!(has_own_pv(pvc_of(&mut world)));
+    assert_eq!(pvc_of(&mut world).text("status.phase"), "Bound");
+    assert_eq!(pv_of(&mut world, "one").text("status.phase"), "Bound");
+}
+
+#[test]
+fn a_clone_of_a_pvc_with_an_own_pv_is_refused() {
+    let (mut world, clone) = (with_pvc(&json!({})), PVC.at("shop", "clone"));
+    put_pv(&mut world, "one", &json!({}));
+    settle(&mut world);
+    world.put(Side::Tenant, &clone, json!({"spec": {"dataSource": {"kind": PVC.kind, "name": "data"}}}));
+    let plan = world.plan(&pvc::kind(), &clone.key);
+    assert!(plan.chains.is_empty() && plan.events[0].text("message").contains("cannot be cloned"), "{plan:?}");
+}
+
+#[test]
+fn a_pvc_is_lost_until_its_pv_is_created_again() {
+    let mut world = with_pvc(&json!({}));
+    put_pv(&mut world, "one", &json!({}));
+    settle(&mut world);
+    world.objects.remove(&(Side::Tenant, PV.at("", "one")));
+    put_pv(&mut world, "other", &json!({}));
+    settle(&mut world);
+    assert_eq!(pvc_of(&mut world).text("status.phase"), "Lost");
+    put_pv(&mut world, "one", &json!({}));
+    settle(&mut world);
+    assert_eq!(pvc_of(&mut world).text("status.phase"), "Bound");
+    assert_eq!(pv_of(&mut world, "other").text("status.phase"), "Available");
 }

@@ -50,6 +50,9 @@ pub struct Report {
     pub missed_changes: bool,
     /// Why names do not resolve in the tenant.
     pub dns_problem: Option<Problem>,
+    /// Which node has run every DNS pod for some minutes, and what happens next.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns_colocation: Option<String>,
     /// PVCs from before etcd lost its data, as `namespace/name`, that no current PVC has adopted.
     pub kept_claims: Vec<String>,
     /// PVCs that are Lost, as `namespace/name`.

@@ -117,6 +117,7 @@ fn describe(engine: &Engine<'_>, report: &mut Report, failure: Option<Problem>, 
         return;
     }
     report.dns_problem = dns::problem(&engine.facts(&Topic::DnsPods));
+    report.dns_colocation = engine.facts(&Topic::DnsColocation).first().map(|message| message.text("").to_owned());
     report.sharing = engine.facts(&Topic::Sharing).iter().filter_map(|fact| Problem::deserialize(fact).ok()).collect();
     report.sharing.extend(engine.failure(true).map(|failure| Reason::CannotWatch.because(failure)));
     [report.kept_claims, report.lost_claims] = [Topic::KeptClaims, Topic::LostClaims]

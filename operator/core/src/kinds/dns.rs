@@ -1,5 +1,7 @@
 //! The tenant's DNS: CoreDNS as an ordinary Deployment, so that names resolve while the control plane is down.
 
+mod spread;
+
 use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec};
 use k8s_openapi::api::core::v1::{
     Affinity, ConfigMap, ConfigMapVolumeSource, Container, ContainerPort, PodAntiAffinity, PodSecurityContext, PodSpec,
@@ -35,7 +37,7 @@ pub fn key() -> Key {
 
 pub fn kind() -> Kind {
     let watches = [SERVICE_ACCOUNT, CLUSTER_ROLE, CLUSTER_ROLE_BINDING, DEPLOYMENT].map(mirror::fixtures);
-    Kind::new("DNS", watches, plan).standing([key()])
+    Kind::new("DNS", watches, plan).standing([key(), spread::key()])
 }
 
 /// The DNS ClusterIP. It is read from the host, where it survives whatever the tenant does to the Service.
@@ -48,6 +50,7 @@ pub(super) fn observe(cx: &mut Context<'_>, found: &Value) {
     if found.namespace() == NAMESPACE && found.label("k8s-app") == Some("kube-dns") && !workload::is_finished(found) {
         let fact = fact(found, &cx.settings.dns_image);
         cx.state(Topic::DnsPods, fact);
+        spread::observe(cx, found);
     }
 }
 
@@ -83,6 +86,9 @@ fn metadata() -> ObjectMeta {
 }
 
 fn plan(cx: &mut Context<'_>, key: &Key) {
+    if *key == spread::key() {
+        return spread::plan(cx);
+    }
     keep_service(cx, key);
     mirror::fix(cx, SERVICE_ACCOUNT.at(NAMESPACE, NAME), json!(ServiceAccount::default()));
     let rules = vec![
@@ -250,6 +256,17 @@ mod tests {
         assert_eq!(problem(&[dns("old", &ready), dns("new", &json!({}))]), None);
         assert_eq!(problem(&[dns("old", &ready), dns("old", &not_pulled)]), None);
         assert_eq!(problem(&[dns("new", &ready), dns("new", &not_pulled)]), None);
+    }
+
+    #[test]
+    fn an_evicted_pod_answers_for_a_while_and_its_replacement_prefers_another_node() {
+        let mut world = World::new();
+        world.settings.dns_replicas = Some(2);
+        let spec = pod(&world.context());
+        assert_eq!(spec.containers[0].lifecycle, Some(pod_spec::sleep_before_stop(6)));
+        let apart = spec.affinity.unwrap().pod_anti_affinity.unwrap();
+        let preferred = apart.preferred_during_scheduling_ignored_during_execution.unwrap();
+        assert_eq!(preferred, [pod_spec::preference(pod_spec::HOSTNAME, labels())]);
     }
 
     #[test]

@@ -55,7 +55,7 @@ pub fn decide(
     match of_control_plane(config, observed).or_else(|| of_syncers(config, observed, &syncers)) {
         Some(colocation) => separate(config, observed, &colocation, decision).map(Some),
         // This also keeps the condition false while a syncer moves, which `may_move` needs.
-        None => Ok(missing_standby(&syncers)),
+        None => Ok(missing_standby(&syncers).or_else(|| of_dns(observed))),
     }
 }
 
@@ -89,6 +89,11 @@ fn of_syncers<'a>(config: &'a Config<'_>, observed: &Observed<'_>, pods: &'a [Po
         nodes: &config.syncer_nodes,
         is_rolled_out: is_rolled_out && observed.control_plane.is_settled(),
     })
+}
+
+/// The syncer sees the DNS pods, and moves one itself.
+fn of_dns(observed: &Observed<'_>) -> Option<Problem> {
+    observed.report.dns_colocation.as_deref().map(|message| Reason::Colocated.because(message))
 }
 
 fn missing_standby(syncers: &[Pod]) -> Option<Problem> {

@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{Address, NODE, POD, PV, PVC};
+use sublet_core::report::Report;
+use sublet_core::resource::{Address, CONFIG_MAP, NODE, POD, PV, PVC};
 
 use super::etcd::replicated;
 use super::host::Host;
@@ -120,4 +121,19 @@ async fn a_tenant_whose_standby_syncer_is_down_is_ready_but_not_highly_available
     host.reconcile().await;
     host.assert_condition("HighlyAvailable", "Degraded", "1 of 2 syncers serve; pod standby");
     assert_eq!(host.reason("Ready"), "Ready");
+}
+
+#[tokio::test(start_paused = true)]
+async fn dns_pods_on_one_node_are_colocated_for_as_long_as_the_syncer_reports_them() {
+    let host = colocated().await;
+    host.api.put(&POD.keyed(&host.names.pod(2)), json!({"spec": {"nodeName": "c"}}));
+    let address = CONFIG_MAP.keyed(&host.names.report());
+    let apart = Report::read(&host.get(&address)).unwrap();
+    host.api.put(&address, Report { dns_colocation: Some("the node a would stop DNS".into()), ..apart.clone() }.data());
+    host.reconcile().await;
+    host.assert_condition("HighlyAvailable", "Colocated", "the node a would stop DNS");
+    assert_eq!(host.reason("Ready"), "Ready");
+    host.api.put(&address, apart.data());
+    host.reconcile().await;
+    assert_eq!(host.condition("HighlyAvailable").text("status"), "True");
 }

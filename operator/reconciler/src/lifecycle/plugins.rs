@@ -141,6 +141,17 @@ mod tests {
     }
 
     #[test]
+    fn an_image_that_cannot_be_pulled_is_named() {
+        let waiting = json!({"reason": "ImagePullBackOff", "message": "not found"});
+        let container = json!({"name": "plugin", "image": "cars:2", "state": {"waiting": waiting}});
+        let pod: Pod = typed(json!({"status": {"containerStatuses": [container]}}));
+        let signs = Signs { name: "cars", pod: Some(&pod), ..Signs::default() };
+        let Problem { reason, message } = summary(&[signs], at(0)).unwrap();
+        assert_eq!(reason, Reason::ImagePullFailed);
+        assert!(message.contains("cannot pull cars:2 for plugin: not found"), "{message}");
+    }
+
+    #[test]
     fn a_long_cause_crowds_out_no_other_plugin() {
         let pod = crashed(&"x".repeat(1000));
         let all = vec![Signs { name: "cars", pod: Some(&pod), ..Signs::default() }; 8];

@@ -106,7 +106,7 @@ fn deployment(config: &Config<'_>, replicas: &Replicas, plugin: &Plugin, keys: &
     DeploymentSpec {
         replicas: Some(replicas.plugins),
         revision_history_limit: Some(0),
-        // Two versions of a controller must not write at once.
+        // Two versions of a controller must not write at once, and a plugin has no standby mode to start in.
         strategy: Some(DeploymentStrategy { type_: Some("Recreate".into()), rolling_update: None }),
         selector: match_labels(selector),
         template: pod_spec::template(metadata, pod),

@@ -181,9 +181,10 @@ reasons! {
             => "Remove the cause that the message gives. If a pod's node or zone is gone for good and the other two \
                 serve, delete its PVC and then the pod. If two are gone for good, etcd has lost its quorum: run \
                 `sublet restore <name> -n <namespace> --from-member N` with the number of the third.",
-        Colocated: "Two replicas run on one node, whose loss would stop the API or syncing. On `HighlyAvailable`."
+        Colocated: "Two replicas run on one node, whose loss would stop the API, syncing or DNS. On `HighlyAvailable`."
             => "Wait if the message says that one moves. Otherwise the host needs a third node that the control \
-                plane may use, with room for a replica, in the zone of its PV.",
+                plane may use, with room for a replica, in the zone of its PV. For DNS, uncordon the tenant's \
+                nodes, or give it a second one.",
         VolumeDeleted: "Someone has deleted a PVC of etcd, and the operator [keeps its \
              data](../tenants/deletion.md#a-deleted-pvc-of-etcd). On `DataSafe`, and as an Event."
             => "Wait: the control plane's pod restarts, and a new PVC binds the same PV.",

@@ -57,6 +57,10 @@ pub enum Topic {
     /// The names of the tenant's own PVs whose `claimRef` names this PVC.
     ReservedPvs(Key),
     DnsPods,
+    /// The names of the pods of a replicated tenant's CoreDNS.
+    DnsReplicas,
+    /// Which node runs all of those, and what happens next.
+    DnsColocation,
     /// A host node has this extended resource.
     HostResource(String),
     /// The tenant has added this extended resource to a mirrored node.

@@ -1,6 +1,6 @@
 //! Tracks what each plan read and stated, so that a change requeues exactly the plans that depend on it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
@@ -160,8 +160,11 @@ impl Graph {
     /// Replaces what a task states.
     pub fn state(&self, task: &Task, facts: Vec<(Topic, Value)>) {
         let state = &mut *self.state.lock();
-        let topics: Vec<_> = facts.iter().map(|(topic, _)| topic.clone()).collect();
-        let earlier = std::mem::replace(&mut state.memories.entry(task.clone()).or_default().topics, topics.clone());
+        let topics: HashSet<_> = facts.iter().map(|(topic, _)| topic.clone()).collect();
+        let earlier = std::mem::replace(
+            &mut state.memories.entry(task.clone()).or_default().topics,
+            topics.iter().cloned().collect(),
+        );
         let withdrawn = earlier.into_iter().filter(|topic| !topics.contains(topic)).map(|topic| (topic, None));
         for (topic, fact) in withdrawn.chain(facts.into_iter().map(|(topic, fact)| (topic, Some(fact)))) {
             let stated = state.facts.entry(topic.clone()).or_default();

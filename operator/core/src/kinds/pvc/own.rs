@@ -201,7 +201,9 @@ pub fn follow_pv(cx: &mut Context<'_>, pv: &Value) {
     let is_holder = |pvc: &Value| is_claimed_by(pv, pvc);
     let Some(pvc) = cx.get(Side::Tenant, &address).filter(is_holder) else {
         // The cache may not have a new PVC yet.
-        if pv.text("status.phase") == "Released" || cx.view().live(Side::Tenant, &address).filter(is_holder).is_none() {
+        if pv.text("status.phase") == "Released"
+            || !cx.view().live(Side::Tenant, &address).as_ref().is_some_and(is_holder)
+        {
             release(cx, pv);
         }
         return;

@@ -17,7 +17,7 @@ unpack_postgresql() (
   mapfile -t libraries < <(apt-cache depends "${packages[@]}" | grep -oP 'Depends: \Klib(?!llvm)\S+')
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends --no-upgrade \
     "${libraries[@]}" >/dev/null
-  apt-get -qq download "${packages[@]}"
+  apt-get -qq download "${packages[@]}" tzdata
   for package in *.deb; do dpkg -x "$package" root; done
   rm -rf root/usr/share/{doc,locale,postgresql/*/man} root/usr/lib/postgresql/*/lib/{bitcode,llvmjit*}
   mv root "$1"

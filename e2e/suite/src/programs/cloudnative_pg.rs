@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::names;
-use sublet_core::resource::{POD, PVC, Resource};
+use sublet_core::resource::{PDB, POD, PVC, Resource};
 use sublet_runtime::cache::{Cache, Keep, Notice};
 
 use crate::disruption::{APP, APP_LABEL, protect};
@@ -55,7 +55,7 @@ pub async fn run(loaded: &str) -> Result<()> {
     let copies = Cache::new(POD, &tenant.id, &labels, Keep::Whole, listener);
     let work = Box::pin(async {
         copies.synced().await;
-        let drains = drain_every_node(host).await?;
+        let drains = drain_every_node(host, &space).await?;
         until_healthy(&space).await?;
         anyhow::Ok(drains)
     });
@@ -165,11 +165,28 @@ async fn until_writing(space: &Space) -> Result<()> {
     .await
 }
 
-/// Goes on to the next node at once, so that only the PDBs pace it. Returns how long each drain took.
-async fn drain_every_node(host: &Cluster) -> Result<Vec<String>> {
+/// Kubernetes does not recount a PDB when a change of labels takes a pod out of it. So on a plain cluster too, the
+/// replicas' PDB counts a promoted one until another replica changes, and would let the last one go.
+async fn until_recounted(space: &Space) -> Result<()> {
+    within(STARTUP_TIMEOUT, "the replicas' PDB no longer counts the primary", async || {
+        let mut pods = space.list(POD, INSTANCE_LABEL).await?;
+        pods.retain(|pod| pod.is_condition_true("Ready") && !pod.is_terminating());
+        let ready = |role: &str| pods.iter().filter(|pod| pod.label(ROLE) == Some(role)).count();
+        let (primaries, replicas) = (ready("primary"), ready("replica"));
+        ensure!(primaries == 1, "{primaries} primaries are Ready");
+        let pdb = space.get(PDB, NAME).await?;
+        ensure!(pdb["status"]["currentHealthy"] == replicas, "{replicas} are Ready, and it has {}", pdb["status"]);
+        Ok(())
+    })
+    .await
+}
+
+/// Does not wait for an evicted instance to be Ready again: the PDBs must. Returns how long each drain took.
+async fn drain_every_node(host: &Cluster, space: &Space) -> Result<Vec<String>> {
     let _restore = Restore::new(host);
     let mut drains = Vec::new();
     for node in NODES {
+        until_recounted(space).await?;
         let began = Instant::now();
         // The operator and its instances have emptyDirs, so a plain cluster needs this flag too.
         host.drain(node, &["--delete-emptydir-data", "--timeout=6m"]).await?;

@@ -13,6 +13,7 @@ pub mod mirrors;
 mod network;
 pub mod nodes;
 pub mod placement;
+pub mod programs;
 pub mod rolling_drain;
 mod space;
 mod tenant;

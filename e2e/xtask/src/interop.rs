@@ -1,5 +1,5 @@
-//! The main job on each minor version of Kubernetes, and upstream's conformance suite. They need long builds, so they
-//! are no part of `cargo xtask test`.
+//! The main job on each minor version of Kubernetes, upstream's conformance suite, and real programs. They need long
+//! builds, so they are no part of `cargo xtask test`.
 
 use std::ffi::OsString;
 
@@ -7,10 +7,12 @@ use anyhow::{Result, ensure};
 
 use crate::host::{Choice, Host};
 use crate::process::{Run, step};
-use crate::workspace::{Profile, Workspace};
+use crate::workspace::{Executables, Profile, Workspace};
 use crate::{demo, install};
 
 const MINORS: [&str; 5] = ["1.33", "1.34", "1.35", "1.36", "1.37"];
+/// Each has a command `load-NAME` of the local host, and a scenario of its name.
+const PROGRAMS: [&str; 2] = ["cloudnative-pg", "flux"];
 /// The parallel tests of what differs between minor versions. The trial includes a backup and a restore.
 const TESTS: [&str; 4] = ["trial::", "newer_fields::", "versions::", "streams::every_stream"];
 
@@ -34,20 +36,51 @@ enum Suite {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Runs real programs with Sublet
+    Programs {
+        #[arg(value_name = "NAME", value_parser = PROGRAMS, default_values = PROGRAMS)]
+        names: Vec<String>,
+    },
 }
 
 pub fn run(workspace: &Workspace, Arguments { minors, suite }: Arguments) -> Result<()> {
     match suite {
         Some(Suite::Conformance { kubernetes, arguments }) => conformance(workspace, &kubernetes, &arguments),
-        None => main_job(workspace, &minors),
+        Some(Suite::Programs { names }) => {
+            let (host, programs) = deploy(workspace, Choice::default())?;
+            each(&names, |name| {
+                let loaded = workspace.local_host(&format!("load-{name}")).read()?;
+                host.command(programs.get("scenario")?).args([name, &loaded]).run()
+            })
+        }
+        None => each(&minors, |minor| run_on(workspace, minor)),
     }
 }
 
-fn conformance(workspace: &Workspace, minor: &str, arguments: &[OsString]) -> Result<()> {
-    let host = Host::new(workspace, Profile::DEV, Choice::local(minor))?;
+fn deploy(workspace: &Workspace, choice: Choice) -> Result<(Host<'_>, Executables)> {
+    let host = Host::new(workspace, Profile::DEV, choice)?;
     host.start()?;
     let programs = workspace.programs(Profile::DEV)?;
     install::deploy(&host, &programs)?;
+    Ok((host, programs))
+}
+
+/// A failure does not stop the others.
+fn each(names: &[String], run: impl Fn(&str) -> Result<()>) -> Result<()> {
+    let mut failed = Vec::new();
+    for name in names {
+        step(&format!("Trying {name}"));
+        match run(name) {
+            Ok(()) => step(&format!("{name} passed")),
+            Err(error) => failed.push(format!("{name}: {error:#}")),
+        }
+    }
+    ensure!(failed.is_empty(), "{}", failed.join("; "));
+    Ok(())
+}
+
+fn conformance(workspace: &Workspace, minor: &str, arguments: &[OsString]) -> Result<()> {
+    let (host, programs) = deploy(workspace, Choice::local(minor))?;
     step("Loading the suite's images");
     let suite = workspace.local_host("load-conformance").read()?;
     let reports = workspace.target.join("conformance").join(minor);
@@ -55,24 +88,8 @@ fn conformance(workspace: &Workspace, minor: &str, arguments: &[OsString]) -> Re
     scenario.args(["conformance", "--suite", suite.trim(), "--reports"]).arg(reports).args(arguments).run()
 }
 
-fn main_job(workspace: &Workspace, minors: &[String]) -> Result<()> {
-    let mut failed = Vec::new();
-    for minor in minors {
-        step(&format!("Kubernetes {minor}, as host and as tenant"));
-        match run_on(workspace, minor) {
-            Ok(()) => step(&format!("Kubernetes {minor} passed")),
-            Err(error) => failed.push(format!("{minor}: {error:#}")),
-        }
-    }
-    ensure!(failed.is_empty(), "{}", failed.join("; "));
-    Ok(())
-}
-
 fn run_on(workspace: &Workspace, minor: &str) -> Result<()> {
-    let host = Host::new(workspace, Profile::DEV, Choice::local(minor))?;
-    host.start()?;
-    let programs = workspace.programs(Profile::DEV)?;
-    install::deploy(&host, &programs)?;
+    let (host, programs) = deploy(workspace, Choice::local(minor))?;
     let suite = workspace.root.join("e2e/suite");
     let mut tests = host.command(programs.get("parallel")?);
     tests.args(["--test-threads=5", "--include-ignored"]).args(TESTS).current_dir(&suite).run()?;

@@ -155,8 +155,10 @@ mod tests {
     }
 
     #[test]
-    fn interop_takes_minor_versions_or_the_conformance_suite() {
-        for line in ["", " 1.33 1.37", " conformance", " conformance --kubernetes 1.37 tenant --failed"] {
+    fn interop_takes_minor_versions_or_a_suite() {
+        for line in
+            ["", " 1.33 1.37", " programs flux", " conformance", " conformance --kubernetes 1.37 tenant --failed"]
+        {
             assert!(parses(&format!("xtask interop{line}")), "{line}");
         }
         assert!(!parses("xtask interop 1.33 conformance"));

@@ -1,8 +1,8 @@
-//! What `cargo xtask` runs on the host besides tests: the benchmark, the fault run, conformance and the drain demo.
+//! What `cargo xtask` runs on the host besides tests: the benchmark, the fault run, the drain demo and `interop`.
 
 use anyhow::Result;
 use clap::Parser;
-use sublet_e2e::{Cluster, bench, chaos, conformance, rolling_drain, upgrades};
+use sublet_e2e::{Cluster, bench, chaos, conformance, programs, rolling_drain, upgrades};
 
 /// Runs a scenario against the host that `cargo xtask` names.
 #[derive(Parser)]
@@ -11,6 +11,10 @@ enum Scenario {
     Bench(bench::Arguments),
     /// Injects seeded faults under load, and checks that nothing was lost.
     Chaos(chaos::Arguments),
+    /// Drains every node under a database that its operator runs in a tenant.
+    CloudnativePg { loaded: String },
+    /// Has Flux create a tenant and deploy into it.
+    Flux { loaded: String },
     /// Runs upstream's conformance suite.
     Conformance(conformance::Arguments),
     /// Drains every node twice under three tenants, watching their budgets and their clients.
@@ -25,6 +29,8 @@ async fn main() -> Result<()> {
         Scenario::Bench(arguments) => Box::pin(bench::run(arguments)).await,
         Scenario::Chaos(arguments) => Box::pin(chaos::command(arguments)).await,
         Scenario::Conformance(arguments) => Box::pin(conformance::run(arguments)).await,
+        Scenario::CloudnativePg { loaded } => Box::pin(programs::cloudnative_pg::run(&loaded)).await,
+        Scenario::Flux { loaded } => Box::pin(programs::flux::run(&loaded)).await,
         Scenario::Upgrades { first, later } => Box::pin(upgrades::run(&first, &later)).await,
         Scenario::Drain => {
             let host = Cluster::host().await?;

@@ -35,7 +35,7 @@ while :; do
   sleep 0.2
 done"#;
 
-/// `loaded` has the path of the operator's release manifest, and on the next line the image of PostgreSQL.
+/// `loaded` has the path of the operator's release manifest, and on the next line the database's image.
 pub async fn run(loaded: &str) -> Result<()> {
     let (manifest, image) = loaded.trim().split_once('\n').context("expected a manifest and an image")?;
     let tenant = Tenant::own("postgres", json!({})).await?;

@@ -1,0 +1,4 @@
+//! Real programs that users run with Sublet. Each `run` is given what `local-host load-NAME` has printed.
+
+pub mod cloudnative_pg;
+pub mod flux;

@@ -1,8 +1,9 @@
 # shellcheck shell=bash disable=SC2034
 # Settings, and the processes of the host.
 
-NAME=sublet
-STATE=/var/tmp/sublet-host
+# Another name gives a second host beside the first.
+NAME=${SUBLET_E2E_HOST:-sublet}
+STATE=/var/tmp/$NAME-host
 TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/sublet/tools
 PROGRAMS=$TOOLS/programs
 ADMIN_CONFIG=$STATE/admin.conf

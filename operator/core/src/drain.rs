@@ -21,6 +21,8 @@ pub const HELD: &str = "sublet.dev/held";
 const HELD_SINCE: &str = "sublet.dev/held-since";
 /// Annotation on such a copy: the tenant's last refusal, unless a PodDisruptionBudget (PDB) caused it.
 const REFUSAL: &str = "sublet.dev/refusal";
+/// Annotation on such a copy: since when its tenant has been unable to decide its eviction.
+const UNDECIDED_SINCE: &str = "sublet.dev/undecided-since";
 /// A pod that stops within this time does not count as blocking a drain.
 const USUAL_GRACE: SignedDuration = SignedDuration::from_secs(30);
 /// How long an overdue pod may take to stop before it is force-deleted.
@@ -114,6 +116,20 @@ pub fn mark_held(copy: &Value, refusal: Option<&str>, now: Timestamp) -> Option<
     (copy.label(HELD).is_none() || refusal.is_some() && copy.annotation(REFUSAL).is_none()).then_some(patch)
 }
 
+/// Since when a tenant that cannot decide a copy's eviction now has been unable to. A record from before the tenant's
+/// present fault is of another outage.
+pub fn undecided_since(copy: &Value, failing_since: Timestamp, now: Timestamp) -> Timestamp {
+    let recorded = copy.annotation(UNDECIDED_SINCE).and_then(|since| since.parse::<Timestamp>().ok());
+    recorded.filter(|since| *since >= failing_since).unwrap_or(now)
+}
+
+/// The patch that records that time, or with `None` removes it, unless the copy is so already.
+pub fn mark_undecided(copy: &Value, since: Option<Timestamp>) -> Option<Value> {
+    let since = since.as_ref().map(Timestamp::to_string);
+    (copy.annotation(UNDECIDED_SINCE) != since.as_deref())
+        .then(|| json!({"metadata": {"uid": copy.uid(), "annotations": {UNDECIDED_SINCE: since}}}))
+}
+
 /// The patch that removes a copy's protection: its PDB's mirror no longer selects it, and it loses its annotations.
 pub fn mark_overdue(copy: &Value) -> Value {
     let annotations = json!({SAFE_TO_EVICT: "true", DO_NOT_DISRUPT: null});
@@ -123,7 +139,8 @@ pub fn mark_overdue(copy: &Value) -> Value {
 /// The patch for a copy whose node is no longer being drained.
 pub fn release(copy: &Value) -> Value {
     let labels = json!({HELD: null, names::OVERDUE: null});
-    json!({"metadata": {"uid": copy.uid(), "labels": labels, "annotations": {HELD_SINCE: null, REFUSAL: null}}})
+    let annotations = json!({HELD_SINCE: null, REFUSAL: null, UNDECIDED_SINCE: null});
+    json!({"metadata": {"uid": copy.uid(), "labels": labels, "annotations": annotations}})
 }
 
 #[cfg(test)]
@@ -139,6 +156,25 @@ mod tests {
             assert!(has_had_last_grace(&copy, deadline, deadline + LAST_GRACE));
         }
         assert!(!has_had_last_grace(&json!({}), deadline, deadline + LAST_GRACE));
+    }
+
+    #[test]
+    fn an_outage_is_counted_from_its_first_eviction_however_late_the_next_comes() {
+        let failing: Timestamp = "2027-01-01T00:00:00Z".parse().unwrap();
+        let after = |minutes| failing + SignedDuration::from_mins(minutes);
+        // The time for which a PDB has held the pod is no part of the outage.
+        let held = mark_held(&json!({}), None, after(1)).unwrap();
+        assert_eq!(undecided_since(&held, failing, after(20)), after(20));
+
+        let copy = mark_undecided(&held, Some(after(20))).unwrap();
+        assert_eq!(undecided_since(&copy, failing, after(60)), after(20));
+        assert_eq!(mark_undecided(&copy, Some(after(20))), None);
+        assert_eq!(undecided_since(&copy, after(50), after(60)), after(60), "a later outage starts afresh");
+
+        for patch in [mark_undecided(&copy, None).unwrap(), release(&copy)] {
+            assert_eq!(patch.at("metadata.annotations").get(UNDECIDED_SINCE), Some(&Value::Null));
+        }
+        assert_eq!(mark_undecided(&held, None), None);
     }
 
     #[test]

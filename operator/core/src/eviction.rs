@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::DeleteOptions;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, DeleteOptions};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -144,6 +144,13 @@ pub fn mirrors_are_current(report: &Report, renewed: Option<Timestamp>, unfit_fo
     let saw_api_stop = report.problem.as_ref().is_some_and(|problem| problem.reason == Reason::TenantUnreachable);
     !report.missed_changes
         && (saw_api_stop || renewed.is_some_and(|renewed| renewed > now - unfit_for.min(SYNCER_LEASE)))
+}
+
+/// If a VirtualCluster's `conditions` say that its control plane or its syncer fails, when either last changed.
+pub fn failing_since(conditions: &[Condition]) -> Option<Timestamp> {
+    let parts = || conditions.iter().filter(|one| matches!(one.type_.as_str(), "ControlPlaneReady" | "SyncerReady"));
+    let changed = parts().map(|part| part.last_transition_time.0).max();
+    changed.filter(|_| parts().any(|part| part.status == "False"))
 }
 
 /// The refusal for a tenant that has been unable to decide for `unfit_for`, and whose mirrors are not current. It is

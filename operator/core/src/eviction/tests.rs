@@ -245,6 +245,24 @@ fn mirrors_are_current_only_if_the_syncer_outlasted_the_tenants_api() {
 }
 
 #[test]
+fn a_tenant_fails_since_the_last_change_of_its_control_plane_or_its_syncer() {
+    let at = |minutes: u64| Timestamp::UNIX_EPOCH + Duration::from_mins(minutes);
+    let since = |control_plane: &str, syncer: &str| {
+        let parts = [("ControlPlaneReady", control_plane, 2), ("SyncerReady", syncer, 1), ("DNSReady", "False", 3)];
+        failing_since(&parts.map(|(type_, status, minutes)| {
+            let time = crate::json::timestamp(at(minutes));
+            let condition =
+                json!({"type": type_, "status": status, "lastTransitionTime": time, "reason": "", "message": ""});
+            serde_json::from_value::<Condition>(condition).unwrap()
+        }))
+    };
+    assert_eq!(since("True", "True"), None);
+    assert_eq!(since("False", "False"), Some(at(2)));
+    // The API has come back since the syncer went, so what it could not decide before says nothing of now.
+    assert_eq!(since("True", "False"), Some(at(2)));
+}
+
+#[test]
 fn stale_mirrors_hold_a_running_pod_for_a_limited_time_and_never_overrule_the_tenant() {
     let in_phase = |phase: &str| json!({"status": {"phase": phase}});
     let (away, running) = (Answer::Unfit("away".into()), in_phase("Running"));

@@ -9,8 +9,8 @@ use k8s_openapi::api::policy::v1::Eviction;
 use kube::core::admission::AdmissionRequest;
 use serde_json::{Value, json};
 use sublet_core::eviction::{
-    Answer, Request, Ruling, hold_for_stale_mirrors, mirrors_are_current, pdb_status_is_stale, readiness_is_stale,
-    rule, rule_without_mirror, unmirrored,
+    Answer, Request, Ruling, failing_since, hold_for_stale_mirrors, mirrors_are_current, pdb_status_is_stale,
+    readiness_is_stale, rule, rule_without_mirror, unmirrored,
 };
 use sublet_core::json::Json;
 use sublet_core::kinds::{pdb, pod};
@@ -19,7 +19,7 @@ use sublet_core::resource::{CONFIG_MAP, Key, NODE, PDB, POD};
 use sublet_core::sleep::State;
 use sublet_core::sync::copy::{is_copy, original_key};
 use sublet_core::{drain, names};
-use sublet_crds::VirtualCluster;
+use sublet_crds::{Conditions, VirtualCluster};
 use sublet_runtime::admission::Verdict;
 use sublet_runtime::api::{Api, Error, Result};
 use sublet_runtime::metrics::{self, IntCounterVec};
@@ -31,7 +31,7 @@ use crate::write::Write;
 /// Well inside the webhook's timeout, past which the host would go ahead.
 const EVICTION_TIMEOUT: Duration = Duration::from_secs(7);
 const DEFAULT_GRACE_SECONDS: u32 = 30;
-/// A tenant whose API last failed to decide an eviction longer ago than this gets a new grace period.
+/// A replica forgets an outage in which it has seen no eviction for this long. The record on a held copy stays.
 const OUTAGE_GAP: Duration = Duration::from_mins(2);
 /// How long the two sides' counts of healthy pods get to agree.
 const SETTLING: [u64; 5] = [20, 50, 130, 300, 500];
@@ -85,7 +85,7 @@ pub async fn judge(webhooks: &Webhooks, asked: AdmissionRequest<Eviction>) -> Ve
     if let Some(deadline) = drain::deadline(&copy, applier.store.drain_limit(&cluster).filter(|_| draining), now) {
         request.limit_grace(&copy, deadline.duration_since(now).as_secs());
     }
-    let ruling = decide(webhooks, &cluster, &copy, &request).await;
+    let (ruling, undecided_since) = decide(webhooks, &cluster, &copy, &request).await;
     let outcome = match &ruling {
         _ if request.dry_run => "dry-run",
         Ruling::Evict => "evicted",
@@ -107,19 +107,23 @@ pub async fn judge(webhooks: &Webhooks, asked: AdmissionRequest<Eviction>) -> Ve
         Ruling::Evict | Ruling::Defer => Verdict::Allow,
         Ruling::Refuse { code, message, by_budget } => {
             let refusal = (!by_budget).then_some(message.as_str());
-            if let Some(patch) = drain::mark_held(&copy, refusal, now).filter(|_| draining && !request.dry_run) {
-                let _ = applier.write(&Write::patch(address, patch)).await;
+            let marks = [drain::mark_held(&copy, refusal, now), drain::mark_undecided(&copy, undecided_since)];
+            if draining && !request.dry_run {
+                let writes: Vec<_> =
+                    marks.into_iter().flatten().map(|patch| Write::patch(address.clone(), patch)).collect();
+                let _ = applier.write_all(writes).await;
             }
             Verdict::deny(code, &format!("the VirtualCluster {cluster} refuses to evict its pod {pod}: {message}"))
         }
     }
 }
 
-async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request) -> Ruling {
+/// With the ruling comes the time since which a failing tenant has been unable to decide this eviction.
+async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request) -> (Ruling, Option<Timestamp>) {
     let store = &webhooks.applier.store;
     let cluster = store.get::<VirtualCluster>(key).filter(|cluster| !cluster.is_terminating());
     let cluster = cluster.filter(|cluster| !State::current(cluster).is_resting());
-    let Some(cluster) = cluster.filter(|_| copy.label(names::OVERDUE).is_none()) else { return Ruling::Evict };
+    let Some(cluster) = cluster.filter(|_| copy.label(names::OVERDUE).is_none()) else { return (Ruling::Evict, None) };
     let answer = match tokio::time::timeout(EVICTION_TIMEOUT, ask(webhooks, key, copy, request)).await {
         Ok(Ok(answer)) => answer,
         Ok(Err(Error::Refused { code, status })) if !matches!(code, 401 | 502..=504) => {
@@ -128,13 +132,17 @@ async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request)
         Ok(Err(error)) => Answer::Unfit(format!("its API does not answer: {error}")),
         Err(_) => Answer::Unfit("its API does not answer in time".into()),
     };
+    let now = Timestamp::now();
+    let failing = failing_since(cluster.conditions()).filter(|_| matches!(answer, Answer::Unfit(_)));
+    let undecided_since = failing.map(|failing| drain::undecided_since(copy, failing, now));
+    let recorded = undecided_since.and_then(|since| Duration::try_from(now.duration_since(since)).ok());
     // They are read again, since one may have gone while the tenant did not answer.
     let mirrors = mirrors_of(webhooks, copy);
     if let Some(pdb) = unmirrored(copy, &mirrors) {
-        return rule_without_mirror(answer, &pdb);
+        return (rule_without_mirror(answer, &pdb), undecided_since);
     }
     let grace = store.class_of(&cluster).drain.unreachable_grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS);
-    let unfit_for = webhooks.tenant(key, |tenant| {
+    let remembered = webhooks.tenant(key, |tenant| {
         let (now, unfit) = (Instant::now(), &mut tenant.unfit);
         let since = unfit.filter(|(_, last)| now - *last < OUTAGE_GAP).map_or(now, |(since, _)| since);
         // An answer about a pod with no PDB does not show that the tenant's PDB status is current.
@@ -145,13 +153,14 @@ async fn decide(webhooks: &Webhooks, key: &Key, copy: &Value, request: &Request)
         }
         now - since
     });
+    let unfit_for = remembered.max(recorded.unwrap_or_default());
     if let Some(held) = hold_for_stale_mirrors(&answer, copy, unfit_for)
         && !has_current_mirrors(webhooks, key, unfit_for)
     {
-        return held;
+        return (held, undecided_since);
     }
     let pdbs: Vec<_> = mirrors.iter().map(|mirror| original_key(mirror).unwrap_or_default().to_string()).collect();
-    rule(answer, &pdbs, unfit_for < Duration::from_secs(grace.into()))
+    (rule(answer, &pdbs, unfit_for < Duration::from_secs(grace.into())), undecided_since)
 }
 
 fn has_current_mirrors(webhooks: &Webhooks, cluster: &Key, unfit_for: Duration) -> bool {

@@ -8,8 +8,8 @@ use sublet_core::resource::{BACKUP, STATEFUL_SET};
 use sublet_runtime::api::Filter;
 
 use crate::host::{Host, explained};
-use crate::output;
 use crate::wait::{self, Step, Timeout};
+use crate::{advice, output};
 
 const REQUEST: &str = "spec.backups.restore";
 const RESTORED: &str = "Restored";
@@ -156,6 +156,21 @@ fn serving(cluster: &Value) -> Result<Step> {
     Ok(if cluster.is_condition_true(kind) { Step::Done } else { Step::Waiting(wait::cause(cluster, kind)) })
 }
 
+/// Fails where the operator would refuse the request. A tenant that has never started waits for its restore instead.
+fn ensure_restorable(cluster: &Value) -> Result<()> {
+    let reason = cluster.condition("Ready").map_or("", |ready| ready.text("reason"));
+    let (reason, why) = if cluster.is("spec.paused") || reason == "Paused" {
+        ("Paused", "it is paused".to_owned())
+    } else if cluster.is_condition_true("Stalled") && reason != "RolledBack" {
+        (reason, format!("it is Stalled by {}", wait::cause(cluster, "Ready")))
+    } else {
+        return Ok(());
+    };
+    let advice = advice::on(cluster, reason).unwrap_or_default();
+    ensure!(!cluster.has("status.version"), "{} cannot be restored while {why}\n{advice}", cluster.name());
+    Ok(())
+}
+
 fn forgotten(cluster: &Value) -> Result<Step> {
     serving(cluster)?;
     let is_done = cluster.is_observed() && cluster.condition(RESTORED).is_none();
@@ -174,6 +189,7 @@ pub fn restored(cluster: &Value) -> Result<Step> {
 pub async fn restore(host: &Host, arguments: Restore) -> Result<()> {
     let (tenant, timeout) = (&arguments.tenant, &arguments.timeout);
     let (address, mut cluster) = (host.address(tenant), host.cluster(tenant).await?);
+    ensure_restorable(&cluster)?;
     let request = request(host, &arguments).await?;
     if must_forget(host, &cluster, &request).await {
         ask(host, &cluster, Value::Null).await?;
@@ -208,6 +224,29 @@ mod tests {
         assert_ne!(restored(&stalled("RolledBack", "False")).unwrap(), Step::Done);
         assert!(forgotten(&stalled("RolledBack", "True")).is_ok());
         assert!(restored(&stalled("NotAllowed", "True")).is_err());
+    }
+
+    #[test]
+    fn a_restore_that_the_operator_would_refuse_fails_with_the_cause() {
+        let cluster = |reason: &str, stalled: &str| {
+            let conditions = json!([
+                {"type": "Ready", "status": "False", "reason": reason, "message": "the cause"},
+                {"type": "Stalled", "status": stalled},
+            ]);
+            json!({"metadata": {"name": "dev"}, "status": {"version": "1.34.3", "conditions": conditions}})
+        };
+        let refusal = |cluster: &Value| ensure_restorable(cluster).unwrap_err().to_string();
+        assert!(refusal(&cluster("NotAllowed", "True")).contains("NotAllowed: the cause"));
+        assert!(refusal(&cluster("Paused", "False")).contains("it is paused"));
+        let mut just_paused = cluster("Starting", "False");
+        just_paused.set("spec.paused", true);
+        assert!(refusal(&just_paused).contains("it is paused"));
+
+        let mut never_started = cluster("ClassMissing", "True");
+        never_started.unset("status.version");
+        for accepted in [never_started, cluster("RolledBack", "True"), cluster("Crashing", "False")] {
+            assert!(ensure_restorable(&accepted).is_ok(), "{accepted}");
+        }
     }
 
     #[test]

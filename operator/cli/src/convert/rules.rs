@@ -14,8 +14,15 @@ const LIMIT_RANGE: &str = "policies.limitRange";
 const TOO_OLD: &str = "Sublet runs 1.32 and later, so the tenant gets 1.32; check that its manifests work there";
 const UPSTREAM: &str = "Sublet runs Kubernetes' own images; see the class's images";
 const IN_USE: &str = "Sublet copies only those that a pod or another copy uses";
-const PROVISIONED: Rule =
-    Hint("a tenant's PVs come from PVCs of the host's StorageClasses, and it cannot bring its own");
+const OWN_PVS: Rule = Hint(
+    "a tenant's own PVs stay in the tenant, and pods mount only those on the NFS exports in the class's \
+     workloads.volumeSources",
+);
+const PROVISIONED: Rule = Hint("only the host's StorageClasses provision; a tenant's own can only bind its own PVs");
+const PRIORITIES: Rule = Hint(
+    "a tenant's own PriorityClasses count among its own pods; for a priority on the host, list the host's in the \
+     class's priorityClasses",
+);
 const SCHEDULED: Rule = Hint("the host's scheduler places pods, so the tenant needs none of these");
 const DEVICES: Rule = Hint("Sublet refuses pods with resourceClaims; ask for devices in a container's resources");
 /// The sections that only the format before vcluster 0.20 has.
@@ -168,7 +175,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("sync.fromHost.nodes.selector.all", With(all_nodes)),
     ("sync.fromHost.nodes.selector.labels", With(nodes)),
     (WRITE_BACK, With(write_back)),
-    ("sync.fromHost.priorityClasses", Hint("list the host's in the class's priorityClasses")),
+    ("sync.fromHost.priorityClasses", Hint("the host's are not mirrored; create them in the tenant, and list them in the class's priorityClasses")),
     ("sync.fromHost.runtimeClasses.enabled", Given),
     ("sync.fromHost.secrets.enabled", Given),
     ("sync.fromHost.secrets.mappings.byName", With(sharing::secrets)),
@@ -185,7 +192,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("sync.toHost.namespaces", Hint("all of a tenant's copies are in one host namespace")),
     ("sync.toHost.networkPolicies.enabled", Given),
     ("sync.toHost.persistentVolumeClaims.enabled", Always),
-    ("sync.toHost.persistentVolumes", PROVISIONED),
+    ("sync.toHost.persistentVolumes", OWN_PVS),
     ("sync.toHost.podDisruptionBudgets.enabled", Given),
     ("sync.toHost.pods.enabled", Always),
     ("sync.toHost.pods.enforceTolerations", With(tolerations)),
@@ -193,7 +200,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("sync.toHost.pods.runtimeClassName", Class("workloads.runtimeClassName")),
     ("sync.toHost.pods.translateImage", Hint("the class's workloads.imageRewrites replace a registry or a path, not a tag")),
     ("sync.toHost.pods.useSecretsForSATokens", Ignored),
-    ("sync.toHost.priorityClasses", Hint("list the host's in the class's priorityClasses")),
+    ("sync.toHost.priorityClasses", PRIORITIES),
     ("sync.toHost.resourceClaimTemplates", DEVICES),
     ("sync.toHost.resourceClaims", DEVICES),
     ("sync.toHost.secrets.all", Only("false", IN_USE)),

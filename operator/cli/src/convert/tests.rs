@@ -216,7 +216,9 @@ fn every_setting_that_is_left_out_is_explained() {
         ("mapServices: {fromHost: [{from: a/b, to: c/d}]}", "before vcluster 0.20"),
         ("syncer: {replicas: 3}", "before vcluster 0.20"),
         ("controlPlane: {hostPathMapper: {enabled: true}}", "collect logs"),
-        ("sync: {toHost: {persistentVolumes: {enabled: true}}}", "StorageClasses"),
+        ("sync: {toHost: {persistentVolumes: {enabled: true}}}", "workloads.volumeSources"),
+        ("sync: {toHost: {storageClasses: {enabled: true}}}", "the host's StorageClasses"),
+        ("sync: {toHost: {priorityClasses: {enabled: true}}}", "among its own pods"),
         ("networking: {advanced: {clusterDomain: corp.local}}", "always cluster.local"),
         ("misspelt: 1", "no such setting"),
     ] {

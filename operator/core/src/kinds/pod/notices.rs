@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::affinity;
 use super::nomination::is_dns;
+use super::status::is_left_to_daemon_set;
 use super::translate::priority_class;
 use crate::json::Json;
 use crate::resource::{ADMISSION_POLICY, ADMISSION_POLICY_BINDING, POD};
@@ -49,7 +50,7 @@ pub fn of_new(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
 /// What can be written at any time.
 pub fn of_copied(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     annotations::warn_of_dropped(cx, POD, pod);
-    if is_finished(pod) && !is_finished(copy) && !pod.is_terminating() {
+    if is_finished(pod) && !is_finished(copy) && !pod.is_terminating() && !is_left_to_daemon_set(pod, copy) {
         cx.warn(POD, pod, NOT_HONORED, "status.phase is put back, since the pod has not ended. Delete it to stop it");
     }
 }

@@ -10,7 +10,7 @@ use crate::json::{Json, timestamp};
 use crate::resource::POD;
 use crate::sync::scrub::Scrubber;
 use crate::sync::{Context, Side, Verb, copy};
-use crate::workload::{is_finished, stopping_since};
+use crate::workload::{is_daemon, is_finished, stopping_since};
 
 pub const DISRUPTION: &str = "DisruptionTarget";
 /// The condition of a pod that the syncer has to delete. It is not `DisruptionTarget`, which a Job's failure policy reads.
@@ -44,6 +44,9 @@ const DELETION_SEEN_WITHIN: Duration = Duration::from_secs(30);
 
 /// `updated` says that the copy has every edit of the pod's spec.
 pub fn carry_up(cx: &mut Context<'_>, pod: &Value, copy: &Value, updated: bool) {
+    if is_left_to_daemon_set(pod, copy) {
+        return;
+    }
     let mut status = translate(cx, pod, copy, updated);
     if copy.is_terminating() {
         note_deletion(cx, pod, &mut status);
@@ -55,6 +58,11 @@ pub fn carry_up(cx: &mut Context<'_>, pod: &Value, copy: &Value, updated: bool) 
         }
         _ => cx.set_status(POD, pod, &status),
     }
+}
+
+/// A DaemonSet replaces a pod whose phase was set to `Failed` or `Succeeded`, unless that is put back before it looks.
+pub fn is_left_to_daemon_set(pod: &Value, copy: &Value) -> bool {
+    is_daemon(pod) && is_finished(pod) && !is_finished(copy) && !pod.is_terminating()
 }
 
 /// The tenant may refuse the deletion until the pod has finished and its copy is gone. Only this condition then tells

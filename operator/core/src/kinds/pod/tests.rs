@@ -431,6 +431,18 @@ fn a_phase_that_is_put_back_gets_an_event() {
     assert!(scene.world.plan(&kind(), &scene.pod.key).events[0].text("message").contains("status.phase"));
 }
 
+#[test]
+fn a_daemon_pod_that_is_marked_as_failed_stays_so_until_its_daemon_set_deletes_it() {
+    let mut scene = Scene::running();
+    let owners = json!([{"kind": "DaemonSet", "name": "agent", "uid": "set-uid", "controller": true}]);
+    scene.edit(Side::Tenant, &json!({"metadata": {"ownerReferences": owners}, "status": {"phase": "Failed"}}));
+    assert!(!scene.writes().iter().any(|write| write.starts_with("tenant")), "{:?}", scene.writes());
+    let events = scene.world.plan(&kind(), &scene.pod.key).events;
+    assert!(!events.iter().any(|event| event.text("message").contains("status.phase")), "{events:?}");
+    scene.remove(Side::Tenant);
+    assert_eq!(scene.writes(), ["host delete(1) Pod"]);
+}
+
 fn altered(index: usize) -> impl Strategy<Value = Altered> {
     (labels(), labels(), any::<bool>()).prop_map(move |(mut host_labels, added, tainted)| {
         let name = format!("node{index}");

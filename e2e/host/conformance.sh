@@ -72,5 +72,6 @@ cmd_load-conformance() (
     cmd_image "${archives[-1]}" "$reference" "${options[@]}"
   done
   load_everywhere "${archives[@]}"
+  [[ $MINOR == 1.34 ]] || on_lan kubectl apply -f "$HERE/conformance.yaml" >/dev/null
   echo "$bin"
 )

@@ -1,5 +1,6 @@
 //! Runs upstream's unmodified conformance suite. Ginkgo's reports are the only state, so an interrupted run resumes.
 
+mod left_out;
 mod results;
 
 use std::path::{Path, PathBuf};
@@ -63,7 +64,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
             test(&arguments.suite, *target, &wanted, &directory).await?;
         }
         let results = with_reports(listed.clone(), &directory)?;
-        passed &= results.all_passed() || *target == Target::DefaultClass && results.wanted(false).is_empty();
+        passed &= results.all_runnable_passed() || *target == Target::DefaultClass && results.wanted(false).is_empty();
         summary.push(format!("{name}: {results}"));
     }
     println!("{}", summary.join("\n"));

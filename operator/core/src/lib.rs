@@ -4,6 +4,7 @@ pub mod access;
 pub mod activity;
 pub mod bounds;
 pub mod catalogue;
+pub mod certificate_apis;
 mod deprecated;
 pub mod drain;
 pub mod eviction;

@@ -74,6 +74,9 @@ pub struct Settings {
     /// Identifies the key that signs tokens. Tokens of any other key are issued again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token_generation: Option<String>,
+    /// Those of [`crate::certificate_apis::GATES`] that the tenant's spec sets.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub certificate_gates: BTreeMap<String, bool>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]

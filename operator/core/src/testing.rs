@@ -14,7 +14,7 @@ use crate::network::NAMESPACE_NAME;
 use crate::resource::{Address, Key, NAMESPACE, Resource};
 use crate::selector::{Operator, Requirement, Selector};
 use crate::settings::Settings;
-use crate::sync::{Context, Kind, Plan, Side, Topic, Verb, View};
+use crate::sync::{Context, KeyPair, Kind, Plan, Side, Topic, Verb, View};
 
 pub const STORE: &str = "store-1";
 
@@ -162,5 +162,11 @@ impl View for World {
 
     fn departed(&self) -> Option<Value> {
         self.departed.clone()
+    }
+
+    /// No real key, but another one whenever the world has changed.
+    fn key_pair(&self, purpose: &str, key_type: &str) -> Option<KeyPair> {
+        let key = crate::names::hash(&[purpose, key_type, &format!("{:?}", self.objects)]);
+        Some(KeyPair { stub_request: format!("signed by {key}").into_bytes(), private_key: key.into_bytes() })
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::pod::{HELPER, token};
+use super::pod::{HELPER, signers, token};
 use crate::json::{Json, merge};
 use crate::names::{self, HostName, hash};
 use crate::resource::{EVENT, INGRESS, Key, POD, PVC, Resource, SERVICE};
@@ -69,8 +69,8 @@ fn is_noise(event: &Value, original: &Value) -> bool {
     let mentions = |name: HostName| event.text("message").contains(name.as_str());
     let of_helper = event.text("involvedObject.fieldPath") == format!("spec.initContainers{{{HELPER}}}")
         && !original.each("spec.initContainers[].name").iter().any(|name| *name == HELPER);
-    // A token is issued just after the binding, and the kubelet may have tried to mount it first.
-    let early =
-        event["reason"] == "FailedMount" && event.int("count") < Some(4) && mentions(token::secret_name(original));
+    // These are filled just after the binding, and the kubelet may have tried to mount them first.
+    let secrets = || signers::secret_names(original).into_iter().chain([token::secret_name(original)]);
+    let early = event["reason"] == "FailedMount" && event.int("count") < Some(4) && secrets().any(mentions);
     of_helper && event["type"] == "Normal" || early
 }

@@ -50,7 +50,7 @@ pub fn all(settings: &Settings) -> Vec<Kind> {
         links::kind(),
         config::kind(CONFIG_MAP),
         config::kind(SECRET),
-        pod::kind(),
+        pod::signers::watching(settings, pod::kind()),
         admission::kind(),
         dns::kind(),
         pdb::kind(),

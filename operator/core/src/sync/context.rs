@@ -81,6 +81,15 @@ pub enum Topic {
     RejectedAt(String),
 }
 
+/// A new key, as DER.
+#[derive(Clone)]
+pub struct KeyPair {
+    /// In PKCS #8.
+    pub private_key: Vec<u8>,
+    /// An empty PKCS #10 request that the key has signed.
+    pub stub_request: Vec<u8>,
+}
+
 /// The state of both sides, as far as the engine knows it.
 ///
 /// What has to be fetched reads as absent at first. The engine then drops the plan, fetches it and plans again.
@@ -96,6 +105,10 @@ pub trait View {
     fn is_stated(&self, topic: &Topic) -> bool;
     /// The last state of the key's copy, if it has just gone.
     fn departed(&self) -> Option<Value>;
+    /// A new key of a `podCertificate`'s key type, unless none is ready yet. A plan gets one key for each purpose.
+    fn key_pair(&self, _purpose: &str, _key_type: &str) -> Option<KeyPair> {
+        None
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -11,7 +11,7 @@ pub mod labels;
 pub mod mirror;
 pub mod scrub;
 
-pub use context::{Action, Context, Plan, Side, Topic, Verb, View, event};
+pub use context::{Action, Context, KeyPair, Plan, Side, Topic, Verb, View, event};
 use serde_json::Value;
 
 use crate::resource::{Keep, Key, Resource};

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
+use sublet_core::certificate_apis::runtime_config;
 use sublet_core::json::Json;
 use sublet_core::pod_spec::literal;
 use sublet_core::settings::{API_PORT, SYNCER_PORT};
@@ -115,6 +116,7 @@ pub fn api_server(config: &Config<'_>, replicas: &Replicas, jwks_uri: Option<&st
         ("allow-privileged", "true"),
         ("profiling", "false"),
         ("feature-gates", &feature_gates(config)),
+        ("runtime-config", &runtime_config(&config.spec.control_plane.feature_gates)),
         ("enable-admission-plugins", "NodeRestriction"),
         ("disable-admission-plugins", if config.spec.nodes.own_nodes { "" } else { "TaintNodesByCondition" }),
         ("admission-control-config-file", &format!("{CONFIG}/admission.json")),

@@ -3,6 +3,7 @@
 use k8s_openapi::api::scheduling::v1::PriorityClass;
 use serde_json::json;
 use sublet_core::bounds::{Bounds, Limits, Offer};
+use sublet_core::certificate_apis::GATES;
 use sublet_core::quantity::thousandths;
 use sublet_core::settings::{self, NodeSettings, Settings};
 use sublet_core::sharing::{Served, Sharing};
@@ -34,6 +35,7 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
     let has_had_plugins = issued.cas.0.contains_key(&format!("{PLUGIN_CA}.crt"));
     let plugins = config.plugins().into_iter().map(|plugin| (plugin.name.clone(), plugin.tenant_rules.clone()));
     let token_generation = issued.rotation(Subject::ServiceAccountKey).and_then(|rotation| rotation.in_force);
+    let gates = spec.control_plane.feature_gates.iter().filter(|(gate, _)| GATES.contains(&gate.as_str()));
     Settings {
         id: names.id.clone(),
         namespace_uid: observed.workloads.as_ref().map_or("", Kind::uid).to_owned(),
@@ -68,6 +70,7 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
         sharing: sharing(config, observed),
         dns_replicas: (config.replicas > 1).then_some(2),
         token_generation: token_generation.map(|generation| generation.to_string()),
+        certificate_gates: gates.map(|(gate, on)| (gate.clone(), *on)).collect(),
     }
 }
 

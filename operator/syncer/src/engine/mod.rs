@@ -3,6 +3,7 @@
 mod apply;
 mod backlog;
 mod graph;
+mod keys;
 mod limits;
 mod namespaces;
 mod repeats;
@@ -45,6 +46,7 @@ pub struct Engine<'a> {
     kinds: Vec<Kind>,
     caches: Vec<(Watch, Cache)>,
     graph: Arc<Graph>,
+    keys: keys::Keys,
     started: AtomicBool,
     tally: parking_lot::Mutex<limits::Tally>,
 }
@@ -76,7 +78,16 @@ impl<'a> Engine<'a> {
                 caches.push((watch, Cache::new(watch.resource, namespace, watch.labels, watch.keep, listener)));
             }
         }
-        Self { link, store, kinds, caches, graph, started: AtomicBool::new(false), tally: <_>::default() }
+        Self {
+            link,
+            store,
+            kinds,
+            caches,
+            graph,
+            keys: <_>::default(),
+            started: AtomicBool::new(false),
+            tally: <_>::default(),
+        }
     }
 
     pub async fn run(&self) {

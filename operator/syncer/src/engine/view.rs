@@ -7,7 +7,7 @@ use serde_json::Value;
 use sublet_core::json::{Json, UNREADABLE};
 use sublet_core::names::HostName;
 use sublet_core::resource::{Address, Keep, Key, Resource};
-use sublet_core::sync::{Context, Plan, Side, Topic, View};
+use sublet_core::sync::{Context, KeyPair, Plan, Side, Topic, View};
 use sublet_runtime::api::{Error, Result};
 
 use super::graph::{Read, Task};
@@ -32,6 +32,8 @@ struct Notes {
     reads: Vec<Read>,
     fetched: Vec<(Fetch, Option<Value>)>,
     missing: Vec<Fetch>,
+    /// By purpose, so that a plan that is dropped for a fetch wastes none.
+    keys: Vec<(String, KeyPair)>,
     /// Whether there is any object for the task to be about.
     alive: bool,
     unanswered: bool,
@@ -198,5 +200,15 @@ impl View for Pass<'_> {
 
     fn departed(&self) -> Option<Value> {
         self.departed.as_deref().cloned()
+    }
+
+    fn key_pair(&self, purpose: &str, key_type: &str) -> Option<KeyPair> {
+        let mut notes = self.notes.lock();
+        if let Some((_, pair)) = notes.keys.iter().find(|(known, _)| known == purpose) {
+            return Some(pair.clone());
+        }
+        let pair = self.engine.keys.take(key_type)?;
+        notes.keys.push((purpose.to_owned(), pair.clone()));
+        Some(pair)
     }
 }

@@ -73,8 +73,21 @@ pub const TABLE: &[Fields] = &[
     Fields {
         paths: &["spec.volumes[].projected.sources[]"],
         passed: "",
-        translated: "configMap downwardAPI secret serviceAccountToken",
-        refused: &[("clusterTrustBundle podCertificate", "the node would fill it from the host's signers")],
+        translated: "clusterTrustBundle configMap downwardAPI podCertificate secret serviceAccountToken",
+        refused: &[],
+    },
+    Fields {
+        paths: &["spec.volumes[].projected.sources[].clusterTrustBundle"],
+        passed: "user",
+        translated: "labelSelector name optional path signerName",
+        refused: &[],
+    },
+    Fields {
+        paths: &["spec.volumes[].projected.sources[].podCertificate"],
+        passed: "user",
+        translated: "certificateChainPath credentialBundlePath keyPath keyType maxExpirationSeconds signerName \
+                     userAnnotations",
+        refused: &[],
     },
     Fields {
         paths: &["spec.volumes[].projected.sources[].serviceAccountToken"],
@@ -109,6 +122,10 @@ mod tests {
         assert_classified::<core::VolumeProjection>(TABLE, "spec.volumes[].projected.sources[]");
         let token = "spec.volumes[].projected.sources[].serviceAccountToken";
         assert_classified::<core::ServiceAccountTokenProjection>(TABLE, token);
+        let bundle = "spec.volumes[].projected.sources[].clusterTrustBundle";
+        assert_classified::<core::ClusterTrustBundleProjection>(TABLE, bundle);
+        let certificate = "spec.volumes[].projected.sources[].podCertificate";
+        assert_classified::<core::PodCertificateProjection>(TABLE, certificate);
     }
 
     /// What the table passes whole, such as a probe, could gain a field that names an object. Before you accept a

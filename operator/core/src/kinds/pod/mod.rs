@@ -15,6 +15,7 @@ mod references;
 mod rejection;
 mod room;
 mod runtime;
+pub(super) mod signers;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -161,6 +162,7 @@ fn follow(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     }
     if tenant_node == host_node && !host_node.is_empty() {
         token::keep(cx, pod, copy);
+        signers::keep(cx, pod, copy);
         let updated = update::plan(cx, pod, copy);
         cx.in_order(|cx| {
             status::carry_up(cx, pod, copy, updated);

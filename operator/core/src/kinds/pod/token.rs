@@ -12,7 +12,8 @@ use crate::resource::{Key, POD, SECRET, SERVICE_ACCOUNT};
 use crate::sync::{Context, Side};
 
 const SOURCES: &str = "volumes[].projected.sources[]";
-const ROLE: &str = "token";
+/// Also of the Secrets that hold a pod's certificates and trust bundles.
+pub(super) const ROLE: &str = "token";
 const RENEW_AT: &str = "sublet.dev/renew-at";
 const GENERATION: &str = "sublet.dev/key-generation";
 const LONGEST_USE: Duration = Duration::from_hours(24);
@@ -48,7 +49,7 @@ pub fn redirect(pod: &Value, spec: &mut Value) {
 ///
 /// A kubelet ignores that default for a token if it knows the pod's user or group: the file is 0600 and the user's, and
 /// an `fsGroup` adds the group's access. A Secret's file is root's, so another user can read it only as "others".
-fn mode(pod: &Value, volume: &Value, token: &Value) -> Option<i64> {
+pub(super) fn mode(pod: &Value, volume: &Value, token: &Value) -> Option<i64> {
     let user = only_user(pod);
     if pod.has("spec.securityContext.fsGroup") || token.has("user") || volume.has("defaultUser") || user == Some(0) {
         return Some(0o600);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::fields::{FULL_HOSTNAME, NEWER, TABLE};
-use super::{affinity, disruption, downward, identity, references, runtime, token};
+use super::{affinity, disruption, downward, identity, references, runtime, signers, token};
 use crate::json::{Json, merge};
 use crate::kinds::{links, network_policy};
 use crate::names;
@@ -31,6 +31,7 @@ const SPENT: [&str; 11] = [
 pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
     fields::check(TABLE, pod)?;
     fields::check_skew(NEWER, cx.settings, pod)?;
+    signers::check(cx.settings, pod)?;
     if pod.is("spec.setHostnameAsFQDN") && pod.has("spec.subdomain") {
         return Err(FULL_HOSTNAME.1.to_owned());
     }
@@ -53,6 +54,7 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
     references::rename_in_spec(pod, &mut spec);
     downward::redirect_volumes(cx.settings, &mut spec);
     token::redirect(pod, &mut spec);
+    signers::redirect(pod, &mut spec);
     affinity::translate(cx, pod, &mut spec);
     for list in ["initContainers[]", "containers[]"] {
         spec.visit(list, &mut |found| container(cx, pod, found));

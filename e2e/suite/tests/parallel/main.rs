@@ -54,4 +54,5 @@ mod support;
 mod tenancy;
 mod tokens;
 mod trial;
+mod trust_bundles;
 mod versions;

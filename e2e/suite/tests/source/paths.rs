@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use k8s_openapi::api::{
-    admissionregistration, apps, authentication, batch, coordination, core, discovery, networking, node, policy, rbac,
-    scheduling, storage,
+    admissionregistration, apps, authentication, batch, certificates, coordination, core, discovery, networking, node,
+    policy, rbac, scheduling, storage,
 };
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, Status};
@@ -39,6 +39,7 @@ fn definitions() -> Value {
         core::v1::PersistentVolume, core::v1::PersistentVolumeClaim, core::v1::Pod, core::v1::ResourceQuota,
         core::v1::Secret, core::v1::Service, core::v1::ServiceAccount, apps::v1::DaemonSet, apps::v1::Deployment,
         apps::v1::StatefulSet, admissionregistration::v1::MutatingWebhookConfiguration, authentication::v1::TokenRequest,
+        certificates::v1::ClusterTrustBundle, certificates::v1::PodCertificateRequest,
         batch::v1::Job, coordination::v1::Lease, discovery::v1::EndpointSlice, networking::v1::Ingress,
         networking::v1::IngressClass, networking::v1::NetworkPolicy, networking::v1::ServiceCIDR, node::v1::RuntimeClass,
         policy::v1::Eviction, policy::v1::PodDisruptionBudget, rbac::v1::RoleBinding, scheduling::v1::PriorityClass,

@@ -101,8 +101,8 @@ fn select(cx: &mut Context<'_>, resource: Resource, pod: &Value) -> Result<Selec
             cx.get(Side::Tenant, &resource.at("", name)).into_iter().collect()
         } else if source.has("labelSelector") {
             let selector = Selector::of(&source["labelSelector"]);
-            let signed = all.iter().filter(|bundle| bundle.text("spec.signerName") == signer);
-            signed.filter(|bundle| selector.matches(bundle.labels())).cloned().collect()
+            let of_signer = all.iter().filter(|bundle| bundle.text("spec.signerName") == signer);
+            of_signer.filter(|bundle| selector.matches(bundle.labels())).cloned().collect()
         } else {
             Vec::new()
         };

@@ -1,19 +1,3 @@
-# Both classes are served by `fixture provisioner`.
-apiVersion: storage.k8s.io/v1
-kind: StorageClass
-metadata:
-  name: standard
-  annotations: {storageclass.kubernetes.io/is-default-class: "true"}
-provisioner: sublet.test/directory
-volumeBindingMode: Immediate
-allowVolumeExpansion: true
----
-apiVersion: storage.k8s.io/v1
-kind: StorageClass
-metadata: {name: late}
-provisioner: sublet.test/directory
-volumeBindingMode: WaitForFirstConsumer
----
 # Cluster DNS for the host. It answers for the cluster's own domain only and forwards nothing.
 apiVersion: v1
 kind: ServiceAccount

@@ -91,5 +91,6 @@ cmd_install() {
   install_from_apt
   [[ -x $TOOLS/bin/promtool ]] || install_promtool
   build_programs kube-router
+  install_csi
   install_minor "${1:-$PACKAGED_MINOR}"
 }

@@ -91,7 +91,7 @@ boot_node() {
   configure_node "$node"
   connect_node "$node"
   spawn "$node" "$NAME-$node" "$HERE/node-init" "$node" "$STATE/$node" "$(node_address "$node")" \
-    "${ZONES[${node#node} - 1]}" "$(kubelet_program)"
+    "${ZONES[${node#node} - 1]}" "$(kubelet_program)" "$CSI/bin/directory-driver" "$STATE/csi"
 }
 
 # The Node object may still say Ready from before a short outage, so the programs themselves are asked too.
@@ -101,6 +101,7 @@ await_node() {
   retry 120 "${enter[@]}" iptables -t nat -S KUBE-SERVICES 2
   retry 120 "${enter[@]}" iptables -S KUBE-ROUTER-FORWARD 1
   retry 120 on_lan kubectl wait --for condition=Ready "node/$1" --timeout 10s
+  retry 120 has_csi_driver "$1"
 }
 
 # Service addresses are reached through one node's kube-proxy. Moving the route breaks open connections, so it

@@ -2,6 +2,7 @@
 # Builds the programs that neither Debian nor conda-forge has, from the Go modules named under e2e/programs.
 
 MODULES=$HERE/../programs
+GO_FLAGS=(-buildvcs=false -gcflags=all=-dwarf=false)
 
 require_go() {
   [[ $(go env GOVERSION 2>/dev/null) =~ ^go1\.([0-9]+) ]] && ((BASH_REMATCH[1] >= 26)) && return
@@ -25,21 +26,24 @@ version_flags() {
 # in_module NAME GO_ARGUMENT...
 in_module() { CGO_ENABLED=0 go -C "$MODULES/$1" "${@:2}" 2> >(grep -v '^go: downloading' >&2); }
 
+# What a module's programs are built from: its go.mod, and any Go code of its own.
+sources() { find "$MODULES/$1" -name go.mod -print0 -o -name '*.go' -print0 | LC_ALL=C sort -z | xargs -0 cat; }
+
 # build_programs NAME...: puts the tools of each module into $PROGRAMS/NAME/bin, unless they are there.
 build_programs() {
   local name prefix flags
   for name in "$@"; do
     prefix=$PROGRAMS/$name
-    if cmp --silent "$MODULES/$name/go.mod" "$prefix/go.mod"; then continue; fi
+    if cmp --silent <(sources "$name") "$prefix/go.mod"; then continue; fi
     require_go
     say "building $name, once"
     rm -f "$prefix/go.mod"
-    flags=(-buildvcs=false -gcflags=all=-dwarf=false -ldflags "-s -w$(version_flags "$name")")
+    flags=("${GO_FLAGS[@]}" -ldflags "-s -w$(version_flags "$name")")
     in_module "$name" build "${flags[@]}" -o "$prefix/bin/" tool
     [[ $name != conformance-* ]] ||
       in_module "$name" test -c -vet=off "${flags[@]}" -o "$prefix/bin/e2e.test" k8s.io/kubernetes/test/e2e
     # A program is named after its package.
     [[ $name != etcd-* ]] || mv "$prefix/bin/server" "$prefix/bin/etcd"
-    cp "$MODULES/$name/go.mod" "$prefix/"
+    sources "$name" >"$prefix/go.mod"
   done
 }

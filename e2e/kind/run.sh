@@ -74,12 +74,23 @@ supply_programs() {
   cp "$STATE/age/bin/age" "$STATE/bin/"
 }
 
+# Unlike kind's own class, the local host's bind at once, grow, clone and take snapshots, as the tests expect.
 supply_storage() {
+  local csi index
+  csi=$(e2e/host/local-host install-csi)
   kubectl delete storageclass standard
-  kubectl apply --filename e2e/kind/storage.yaml
+  kubectl create --filename "$csi/crds.yaml"
+  kubectl wait --for condition=Established --filename "$csi/crds.yaml"
+  kubectl apply --filename e2e/host/storage.yaml
   # It needs root to copy and remove what pods wrote.
-  sudo systemd-run --unit sublet-provisioner --setenv "KUBECONFIG=$KUBECONFIG" \
-    "$PWD/target/debug/fixture" provisioner --directory "$VOLUMES"
+  sudo systemd-run --unit sublet-csi --setenv "KUBECONFIG=$KUBECONFIG" --setenv "PATH=$PATH" \
+    "$PWD/e2e/host/csi-init" "$csi/bin" "$VOLUMES"
+  for index in "${!WORKERS[@]}"; do
+    docker cp "$csi/bin/directory-driver" "${WORKERS[index]}:/usr/local/bin/"
+    docker exec "${WORKERS[index]}" systemd-run --property Restart=always --property RestartSec=1 \
+      /usr/local/bin/directory-driver --node "node$((index + 1))" --directory "$VOLUMES" \
+      --socket /var/lib/kubelet/plugins_registry/directory.sock
+  done
 }
 
 supply_network() {
@@ -130,7 +141,7 @@ cmd_diagnose() {
   kubectl get nodes,virtualclusters,pods,persistentvolumeclaims --all-namespaces --output wide
   kubectl events --all-namespaces --types Warning | tail --lines 200
   kubectl --namespace sublet-system logs --selector app.kubernetes.io/component=operator --prefix --tail 200
-  sudo journalctl --unit sublet-provisioner --no-pager --lines 50
+  sudo journalctl --unit sublet-csi --no-pager --lines 50
   df --human-readable /
   sublet support-bundle --all-namespaces --directory "$STATE/diagnostics/sublet"
   kind export logs "$STATE/diagnostics/kind"

@@ -48,12 +48,11 @@ fn local_class(host: &Host) -> Result<Value> {
     Ok(json!({"versions": versions, "controlPlane": {"resources": resources}}))
 }
 
-/// Starts the volume provisioner and loads the images. Returns Sublet's.
+/// Loads the images. Returns Sublet's.
 fn supply_local_host(host: &Host, programs: &Executables) -> Result<Reference> {
     step("Loading the images");
     let workspace = host.workspace;
     let (sublet, fixture) = (image::archive(workspace, "sublet-local"), image::archive(workspace, "fixture"));
-    workspace.local_host("provisioner").arg(programs.get("fixture")?).run()?;
     let reference = image::sublet(workspace, programs.get("sublet")?, &sublet)?;
     image::fixture(workspace, programs.get("fixture")?, &fixture)?;
     workspace.local_host("load").args([sublet, fixture]).run()?;

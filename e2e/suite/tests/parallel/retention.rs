@@ -35,10 +35,9 @@ async fn deletion_is_refused(home: &Space) -> Result<()> {
     Ok(())
 }
 
-/// Sublet's part ends at the request. The local host's provisioner resizes no PV that has changed its PVC.
-async fn the_retained_pv_is_asked_to_grow_and_cannot_shrink(home: &Space, before: &Value) -> Result<()> {
+async fn the_retained_pv_grows_and_cannot_shrink(home: &Space, before: &Value) -> Result<()> {
     ensure!(before.text("spec.resources.requests.storage") == "2Gi", "{before}");
-    let pvc = home.until(PVC, before.name(), |pvc| pvc.text("spec.resources.requests.storage") == "5Gi").await?;
+    let pvc = home.until(PVC, before.name(), |pvc| pvc.text("status.capacity.storage") == "5Gi").await?;
     ensure!(pvc.at("spec.volumeName") == before.at("spec.volumeName"), "{pvc}");
     let smaller = json!({"spec": {"controlPlane": {"storage": {"size": "2Gi"}}}}).to_string();
     let patch = ["patch", "virtualcluster", "dev", "--dry-run=server", "--type=merge", "--patch", smaller.as_str()];
@@ -93,7 +92,7 @@ async fn a_retained_tenant_returns_after_its_namespace_and_a_deleted_one_leaves_
     assert_eq!(read, "written");
     let address = home.get(SERVICE, "dev").await?;
     assert_eq!(space.exec("db-0", "echo $KUBERNETES_SERVICE_HOST").await?, address.text("spec.clusterIP"));
-    the_retained_pv_is_asked_to_grow_and_cannot_shrink(&home, &store).await?;
+    the_retained_pv_grows_and_cannot_shrink(&home, &store).await?;
 
     second.edit(json!({"deletionPolicy": "Delete"})).await?;
     home.delete(VIRTUAL_CLUSTER, "dev").await?;

@@ -5,6 +5,8 @@ use sublet_e2e::prelude::*;
 use super::{compare, events};
 use crate::support::claim;
 
+const CLONING_PROTECTION: &str = "provisioner.storage.kubernetes.io/cloning-protection";
+
 /// Changes to a pod that mount a volume at `/mnt`.
 fn mounting(mut volume: Value) -> Value {
     volume["name"] = json!("data");
@@ -23,8 +25,11 @@ async fn binding(space: &Space, name: &str, size: &str) -> Result<Value> {
     let fits = |volume: &Value| is_bound(volume) && volume.text("spec.capacity.storage") == size;
     let volume = space.cluster.until(&PV.at("", bound.text("spec.volumeName")), "is bound", fits).await?;
     let terms = ["accessModes", "storageClassName", "volumeMode", "persistentVolumeReclaimPolicy"];
+    // A known difference: the finalizer that the provisioner puts on the source of a clone is on the copy alone.
+    let finalizers: Vec<_> = bound.texts("metadata.finalizers").filter(|name| *name != CLONING_PROTECTION).collect();
     Ok(json!({
-        "claim": bound.pick(&["spec", "status.accessModes", "status.capacity", "metadata.finalizers"]),
+        "claim": bound.pick(&["spec", "status.accessModes", "status.capacity"]),
+        "finalizers": finalizers,
         "completed": bound.annotation("pv.kubernetes.io/bind-completed"),
         "volume": volume["spec"].pick(&terms),
         "owner": volume.at("spec.claimRef").pick(&["kind", "namespace", "name", "uid"]),

@@ -34,7 +34,7 @@ build_programs() {
   local name prefix flags
   for name in "$@"; do
     prefix=$PROGRAMS/$name
-    if cmp --silent <(sources "$name") "$prefix/go.mod"; then continue; fi
+    if [[ -f $prefix/go.mod && $(sources "$name") == "$(<"$prefix/go.mod")" ]]; then continue; fi
     require_go
     say "building $name, once"
     rm -f "$prefix/go.mod"

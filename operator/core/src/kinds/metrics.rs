@@ -2,21 +2,28 @@
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::ServiceSpec;
+use k8s_openapi::api::rbac::v1::ClusterRole;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResource, APIResourceList};
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::{APIServiceSpec, ServiceReference};
 use serde_json::{Value, json};
 
+use crate::access;
 use crate::json::Json;
 use crate::pod_spec::{default, strings};
-use crate::resource::{API_SERVICE, Key, NODE_METRICS, POD_METRICS, SERVICE};
+use crate::resource::{API_SERVICE, CLUSTER_ROLE, Key, NODE_METRICS, POD_METRICS, SERVICE};
 use crate::settings::SYNCER_PORT;
 use crate::sync::{Context, Kind, Side, Watch, mirror};
 
 /// The Service in `kube-system` under whose name the tenant's API server calls the syncer.
 pub const SERVICE_NAME: &str = "sublet-metrics";
+const READER: &str = "sublet:metrics-reader";
 
 pub fn kind() -> Kind {
-    let watches = [Watch::changes(Side::Host, API_SERVICE), Watch::changes(Side::Tenant, API_SERVICE)];
+    let watches = [
+        Watch::changes(Side::Host, API_SERVICE),
+        Watch::changes(Side::Tenant, API_SERVICE),
+        mirror::fixtures(CLUSTER_ROLE),
+    ];
     Kind::new(API_SERVICE.kind, watches, plan).standing([Key::new("", "v1beta1.metrics.k8s.io")])
 }
 
@@ -36,7 +43,21 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     let (type_, external_name) = (Some("ExternalName".into()), Some(cx.settings.syncer_name.clone()));
     let (spec, service) = (json!({"spec": spec}), json!({"spec": ServiceSpec { type_, external_name, ..default() }}));
     mirror::keep(cx, SERVICE.at("kube-system", SERVICE_NAME), host.as_ref().map(|host| mirror::marked(service, host)));
-    mirror::keep(cx, address, host.as_ref().map(|host| mirror::marked(spec, host)));
+    let mirrored = mirror::keep(cx, address, host.as_ref().map(|host| mirror::marked(spec, host)));
+    keep_reader(cx, mirrored && host.is_some());
+}
+
+/// metrics-server's manifest extends `view`, and with it `edit` and `admin`, only in the cluster that it is applied to.
+fn keep_reader(cx: &mut Context<'_>, served: bool) {
+    let address = CLUSTER_ROLE.at("", READER);
+    if served {
+        let rule = access::rule(POD_METRICS.group(), &[POD_METRICS.plural, NODE_METRICS.plural], &["get", "list"]);
+        let mut role = json!(ClusterRole { rules: Some(vec![rule]), ..default() });
+        role.set_label("rbac.authorization.k8s.io/aggregate-to-view", "true");
+        mirror::fix(cx, address, role);
+    } else if let Some(left) = cx.get(Side::Tenant, &address).filter(|left| !left.is_terminating()) {
+        cx.delete(Side::Tenant, CLUSTER_ROLE, &left, None);
+    }
 }
 
 /// Answered without the host, so that an outage of its metrics server fails no discovery in the tenant.
@@ -56,4 +77,28 @@ pub fn restate(figures: &Value, subject: &Value) -> Value {
     let mut restated = figures.clone();
     restated.set("metadata", subject["metadata"].pick(&["name", "namespace", "labels", "creationTimestamp"]));
     restated
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::World;
+
+    #[test]
+    fn the_role_view_reads_metrics_for_as_long_as_the_host_serves_them() {
+        let (mut world, address) = (World::new(), API_SERVICE.at("", "v1beta1.metrics.k8s.io"));
+        assert!(world.writes(&kind(), &address.key).is_empty());
+
+        world.put(Side::Host, &address, json!({}));
+        world.create_planned(&kind(), &address.key);
+        let role = &world.objects[&(Side::Tenant, CLUSTER_ROLE.at("", READER))];
+        assert_eq!(role.label("rbac.authorization.k8s.io/aggregate-to-view"), Some("true"));
+        let rule = json!({"apiGroups": ["metrics.k8s.io"], "resources": ["pods", "nodes"], "verbs": ["get", "list"]});
+        assert_eq!(role["rules"], json!([rule]));
+        assert!(world.writes(&kind(), &address.key).is_empty());
+
+        world.objects.remove(&(Side::Host, address.clone()));
+        let deleted = ["tenant delete Service", "tenant delete APIService", "tenant delete ClusterRole"];
+        assert_eq!(world.writes(&kind(), &address.key), deleted);
+    }
 }

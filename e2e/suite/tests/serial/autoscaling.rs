@@ -1,4 +1,4 @@
-//! The metrics API in a tenant. These tests run alone, because an unavailable API group blocks the deletion of every
+//! The metrics API in a tenant. This test runs alone, because an unavailable API group blocks the deletion of every
 //! namespace in its cluster.
 
 use std::collections::BTreeSet;
@@ -30,7 +30,7 @@ impl MetricsServer {
     async fn start(cluster: &Cluster) -> Result<Self> {
         let server = Self { space: cluster.space("metrics").await? };
         let (space, metadata) = (&server.space, json!({"labels": {LABEL: "true"}}));
-        let rules = json!([{"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["get", "list"]}]);
+        let rules = json!([{"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["list"]}]);
         cluster.create(&CLUSTER_ROLE.at("", &space.name), json!({"metadata": metadata, "rules": rules})).await?;
         let binding = json!({
             "metadata": metadata,
@@ -120,14 +120,14 @@ async fn the_hosts_metrics_show_this_tenants_pods_alone_and_drive_its_autoscaler
     assert_eq!(scaled.each("status.currentMetrics[].resource.current.averageUtilization"), [300]);
     space.ready_pods(&labels, 2).await?;
 
-    drop(server);
-    tenant.until_gone(&API_SERVICE.at("", METRICS)).await
-}
+    // As on a plain cluster with metrics-server.
+    space.kubectl(&["create", "rolebinding", "viewer", "--clusterrole=view", "--user=viewer"]).await?;
+    eventually("the role view reads metrics", async || space.kubectl(&["top", "pods", "--as=viewer"]).await).await?;
 
-#[tokio::test]
-async fn a_metrics_server_of_the_tenants_own_answers_kubectl_top() -> Result<()> {
-    let tenant = Tenant::shared().await?;
+    drop(server);
     tenant.until_gone(&API_SERVICE.at("", METRICS)).await?;
+
+    // The name is now free for an APIService of the tenant's own.
     let server = MetricsServer::start(&tenant).await?;
     assert_eq!(top(&server.space, "pods").await?, ["metrics 1m"]);
     assert_eq!(until_available(&tenant).await?.text("spec.service.namespace"), server.space.name);

@@ -15,6 +15,8 @@ enum Scenario {
     CloudnativePg { loaded: String },
     /// Has Flux create a tenant and deploy into it.
     Flux { loaded: String },
+    /// Runs metrics-server on the host, and in a tenant.
+    MetricsServer { loaded: String },
     /// Runs upstream's conformance suite.
     Conformance(conformance::Arguments),
     /// Drains every node twice under three tenants, watching their budgets and their clients.
@@ -31,6 +33,7 @@ async fn main() -> Result<()> {
         Scenario::Conformance(arguments) => Box::pin(conformance::run(arguments)).await,
         Scenario::CloudnativePg { loaded } => Box::pin(programs::cloudnative_pg::run(&loaded)).await,
         Scenario::Flux { loaded } => Box::pin(programs::flux::run(&loaded)).await,
+        Scenario::MetricsServer { loaded } => Box::pin(programs::metrics_server::run(&loaded)).await,
         Scenario::Upgrades { first, later } => Box::pin(upgrades::run(&first, &later)).await,
         Scenario::Drain => {
             let host = Cluster::host().await?;

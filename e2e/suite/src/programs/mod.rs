@@ -2,3 +2,4 @@
 
 pub mod cloudnative_pg;
 pub mod flux;
+pub mod metrics_server;

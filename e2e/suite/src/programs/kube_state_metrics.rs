@@ -42,6 +42,7 @@ async fn scenario(tenant: &Tenant, monitoring: &Space, manifests: &str) -> Resul
     let series = inside.until_exported(&expected).await?;
     println!("In the tenant: {} series, of which {} were compared.", series.lines().count(), expected.len());
     let on_host = outside.until_exported(&expected_on_host(tenant, &pods, &pvc)).await?;
+    ensure!(!on_host.contains("label_app="), "a label that the flag does not name is exported");
     println!("On the host: the labels for cost reports of the tenant's pods and PVCs.");
     check_nothing_of_the_host(tenant, monitoring, &series, &on_host).await?;
 
@@ -75,9 +76,8 @@ async fn install_on_host(space: &Space, manifests: &str) -> Result<()> {
 async fn create_workload(space: &Space) -> Result<(Vec<Value>, Value)> {
     let spec = json!({"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Mi"}}});
     space.create(PVC, "data", json!({"spec": spec})).await?;
-    space
-        .create(PDB, "web", json!({"spec": {"maxUnavailable": 1, "selector": {"matchLabels": {"app": "web"}}}}))
-        .await?;
+    let spec = json!({"maxUnavailable": 1, "selector": {"matchLabels": {"app": "web"}}});
+    space.create(PDB, "web", json!({"spec": spec})).await?;
     let mut template = idle(&json!({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}));
     template.visit("spec.containers[]", &mut |container| container.set("resources.requests.cpu", "10m"));
     let pods = space.deploy("web", 2, template).await?;
@@ -195,9 +195,12 @@ async fn check_nothing_of_the_host(tenant: &Tenant, monitoring: &Space, series: 
     }
     let neighbours = tenant.host.api.list(POD, "kube-system", Filter::ALL).await?;
     hidden.extend(neighbours.iter().map(|neighbour| neighbour.name().to_owned()));
+    // A mirrored node names the tenant's own syncer as its kubelet.
+    let syncer = format!(r#"type="InternalDNS",address="{}.{OPERATOR_NAMESPACE}.svc""#, tenant.id);
     for name in &hidden {
         ensure!(on_host.contains(name.as_str()), "the host's series lack {name}");
-        let leaks: Vec<_> = series.lines().filter(|line| line.contains(name.as_str())).collect();
+        let leaks: Vec<_> =
+            series.lines().filter(|line| line.contains(name.as_str()) && !line.contains(&syncer)).collect();
         ensure!(leaks.is_empty(), "the tenant's series have the host's {name}: {leaks:?}");
     }
     println!("Of {} names on the host, the tenant's series have none.", hidden.len());

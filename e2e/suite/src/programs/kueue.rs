@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::names;
-use sublet_core::resource::{JOB, POD, Resource};
+use sublet_core::resource::{JOB, POD, Resource, SECRET};
 use sublet_runtime::api::Filter;
 
 use crate::placement::{ZONE, idle, until_unplaced};
@@ -17,13 +17,14 @@ const FLAVOR: Resource = Resource::new(API, "ResourceFlavor", "resourceflavors")
 const CLUSTER_QUEUE: Resource = Resource::new(API, "ClusterQueue", "clusterqueues");
 const LOCAL_QUEUE: Resource = Resource::new(API, "LocalQueue", "localqueues");
 const PRIORITY: Resource = Resource::new(API, "WorkloadPriorityClass", "workloadpriorityclasses");
+const SYSTEM: &str = "kueue-system";
 const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 const PRIORITY_LABEL: &str = "kueue.x-k8s.io/priority-class";
 const QUEUE: &str = "team";
 const HIGH: &str = "high";
 /// The whole quota, and the request of each workload.
 const CPU: &str = "10m";
-/// The one node in the ResourceFlavor's zone.
+/// The one node in the flavor's zone.
 const NODE: &str = "node2";
 /// The last second lets the exec that creates the file end before the container.
 const WORK: &str = "trap 'exit 1' TERM; until [ -e /tmp/done ]; do sleep 1; done; sleep 1";
@@ -48,8 +49,14 @@ async fn install(tenant: &Tenant, chart: &str, image: &str) -> Result<()> {
     // The local host reaches no registry.
     let image = json!({"repository": repository, "tag": tag, "pullPolicy": "IfNotPresent"});
     let values = format!("--set-json=controllerManager.manager.image={image}");
-    tenant.helm(&["install", "kueue", chart, "--namespace=kueue-system", "--create-namespace", &values]).await?;
-    tenant.kubectl(&["--namespace=kueue-system", "rollout", "status", "deployment", "--timeout=5m"]).await?;
+    tenant.helm(&["install", "kueue", chart, "--namespace", SYSTEM, "--create-namespace", &values]).await?;
+    // Kueue writes its certificate to a Secret that it mounts. Unless the pod changes, a kubelet takes over a minute
+    // to refresh the volume.
+    let secret = tenant.get(&SECRET.at(SYSTEM, "kueue-webhook-server-cert")).await?;
+    let issued = |copy: &Value| copy["data"]["tls.crt"].is_string();
+    tenant.host.until(&tenant.copy_address(SECRET, &secret), "has a certificate", issued).await?;
+    tenant.kubectl(&["--namespace", SYSTEM, "label", "pods", "--all", "certificate=issued"]).await?;
+    tenant.kubectl(&["--namespace", SYSTEM, "rollout", "status", "deployment", "--timeout=5m"]).await?;
     Ok(())
 }
 
@@ -103,7 +110,7 @@ async fn finish(space: &Space, running: &Value) -> Result<()> {
 }
 
 /// Waits until the pod with the label `app=NAME` is Ready. It must be the only one with a request that the host runs,
-/// and run where the ResourceFlavor says.
+/// and run in the flavor's zone.
 async fn until_running_alone(tenant: &Tenant, space: &Space, name: &str) -> Result<Value> {
     let running = space.ready_pods(&format!("app={name}"), 1).await?.remove(0);
     let labels = format!("app,{}={}", names::NAMESPACE, space.name);

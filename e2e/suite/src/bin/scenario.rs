@@ -15,6 +15,10 @@ enum Scenario {
     CloudnativePg { loaded: String },
     /// Has Flux create a tenant and deploy into it.
     Flux { loaded: String },
+    /// Compares the series of kube-state-metrics in a tenant with the tenant's objects and the host's.
+    KubeStateMetrics { loaded: String },
+    /// Has Kueue queue, place and preempt a tenant's Jobs and pods.
+    Kueue { loaded: String },
     /// Runs metrics-server on the host, and in a tenant.
     MetricsServer { loaded: String },
     /// Runs upstream's conformance suite.
@@ -32,6 +36,8 @@ async fn main() -> Result<()> {
         Scenario::Chaos(arguments) => Box::pin(chaos::command(arguments)).await,
         Scenario::Conformance(arguments) => Box::pin(conformance::run(arguments)).await,
         Scenario::CloudnativePg { loaded } => Box::pin(programs::cloudnative_pg::run(&loaded)).await,
+        Scenario::KubeStateMetrics { loaded } => Box::pin(programs::kube_state_metrics::run(&loaded)).await,
+        Scenario::Kueue { loaded } => Box::pin(programs::kueue::run(&loaded)).await,
         Scenario::Flux { loaded } => Box::pin(programs::flux::run(&loaded)).await,
         Scenario::MetricsServer { loaded } => Box::pin(programs::metrics_server::run(&loaded)).await,
         Scenario::Upgrades { first, later } => Box::pin(upgrades::run(&first, &later)).await,

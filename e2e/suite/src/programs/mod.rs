@@ -3,3 +3,5 @@
 pub mod cloudnative_pg;
 pub mod flux;
 pub mod metrics_server;
+pub mod kube_state_metrics;
+pub mod kueue;

@@ -1,110 +1,108 @@
-//! Nodes that a tenant registers itself, as a virtual kubelet does.
+//! Nodes that a tenant registers itself. The test writes what their kubelet would; logs and exec need a real one, and
+//! are in the scenario `virtual-kubelet`.
 
 use sublet_e2e::nodes::{NODES, signal};
-use sublet_e2e::placement::{has_taint, idle, until_running_on};
+use sublet_e2e::placement::{has_taint, idle};
 use sublet_e2e::prelude::*;
 
-const SIGNING_REQUEST: Resource =
-    Resource::new("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests");
-const VIRTUAL: &str = "virtual";
+const OWN: &str = "own";
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
+const HEARTBEAT: Duration = Duration::from_secs(5);
 
-/// A pod that tolerates the virtual kubelet's taint, with `spec` besides.
+/// A pod that tolerates the own node's taint, with `spec` besides.
 fn tolerant(spec: &Value) -> Value {
     let mut fields = idle(spec);
-    fields.set("spec.tolerations", json!([{"key": "virtual-kubelet.io/provider", "operator": "Exists"}]));
+    fields.set("spec.tolerations", json!([{"key": fake_node::TAINT, "operator": "Exists"}]));
     fields
 }
 
-/// Runs the virtual kubelet as a pod of the tenant, and returns the Node that it registers.
-async fn start_kubelet(space: &Space) -> Result<Value> {
-    let tenant = &space.cluster;
-    let rule = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["*"]});
-    let rules = [
-        rule("", &["nodes", "nodes/status", "pods", "pods/status"]),
-        rule(LEASE.group(), &[LEASE.plural]),
-        rule(SIGNING_REQUEST.group(), &[SIGNING_REQUEST.plural]),
-    ];
-    tenant.create(&CLUSTER_ROLE.at("", VIRTUAL), json!({"rules": rules})).await?;
-    let binding = json!({
-        "roleRef": {"apiGroup": CLUSTER_ROLE.group(), "kind": CLUSTER_ROLE.kind, "name": VIRTUAL},
-        "subjects": [{"kind": SERVICE_ACCOUNT.kind, "namespace": space.name, "name": "default"}],
-    });
-    tenant.create(&CLUSTER_ROLE_BINDING.at("", VIRTUAL), binding).await?;
-
-    let container = json!({
-        "image": FIXTURE,
-        "command": ["/fixture", "virtual-kubelet", "--node", VIRTUAL, "--address", "$(ADDRESS)"],
-        "env": [{"name": "ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
-    });
-    space.create(POD, "kubelet", pod("", json!({"container": container}))).await?;
-    tenant.until(&SIGNING_REQUEST.at("", VIRTUAL), "exists", |_| true).await?;
-    tenant.kubectl(&["certificate", "approve", VIRTUAL]).await?;
-    tenant.until(&NODE.at("", VIRTUAL), "is Ready", |node| node.is_condition_true("Ready")).await
+/// Registers the node and renews its Lease during `test`, which must leave it Ready and at its address.
+async fn with_own_node(tenant: &Tenant, test: impl AsyncFnOnce(&Value) -> Result<()>) -> Result<()> {
+    let registered = fake_node::create(tenant, OWN, json!({"type": OWN})).await?;
+    tokio::select! {
+        outcome = Box::pin(test(&registered)) => outcome?,
+        () = heartbeats(tenant) => bail!("the heartbeats ended"),
+    }
+    let node = tenant.get(&NODE.of(&registered)).await?;
+    ensure!(node.uid() == registered.uid() && node.is_condition_true("Ready"), "the node is {node}");
+    ensure!(node.at("status.addresses") == registered.at("status.addresses"), "the node is {node}");
+    Ok(())
 }
 
-/// Waits until the virtual kubelet runs a pod, of which the host must know nothing.
-async fn until_virtual(tenant: &Tenant, space: &Space, name: &str) -> Result<Value> {
-    let running = until_running_on(space, name, VIRTUAL).await?;
-    ensure!(running.text("status.message") == "run by virtual", "its status is {}", running["status"]);
-    let copy = tenant.host.api.get(&tenant.copy_address(POD, &running)).await?;
-    ensure!(copy.is_none(), "{name} was sent to the host");
+async fn heartbeats(tenant: &Tenant) {
+    let mut ticks = tokio::time::interval(HEARTBEAT);
+    loop {
+        ticks.tick().await;
+        // The API server may be restarting.
+        let _ = fake_node::renew(tenant, OWN).await;
+    }
+}
+
+/// Waits until a pod is bound, which must be to the own node, and starts it there.
+async fn start(tenant: &Tenant, space: &Space, name: &str) -> Result<Value> {
+    let bound = space.until(POD, name, |pod| pod.has("spec.nodeName")).await?;
+    ensure!(bound.text("spec.nodeName") == OWN, "{name} is bound to {}", bound.text("spec.nodeName"));
+    let running = fake_node::start_pod(tenant, &bound).await?;
+    ensure_left_alone(tenant, space, &running).await?;
     Ok(running)
 }
 
+/// The pod must be unchanged and have no copy. The copy of a later pod shows that the syncer has seen it.
+async fn ensure_left_alone(tenant: &Tenant, space: &Space, written: &Value) -> Result<()> {
+    let later = space.create(POD, &unique("later"), idle(&json!({"nodeSelector": {"type": "none"}}))).await?;
+    tenant.copy(POD, &later).await?;
+    let now = tenant.get(&POD.of(written)).await?;
+    ensure!(now.at("metadata.resourceVersion") == written.at("metadata.resourceVersion"), "the pod is {now}");
+    let copy = tenant.host.api.get(&tenant.copy_address(POD, written)).await?;
+    ensure!(copy.is_none(), "{} was sent to the host", written.name());
+    Ok(())
+}
+
 #[tokio::test]
-#[ignore = "long"]
-async fn a_virtual_kubelet_keeps_its_node_and_its_pods() -> Result<()> {
+async fn a_tenant_keeps_its_own_node_and_the_pods_on_it() -> Result<()> {
     let tenant = Tenant::own("own-nodes", json!({})).await?;
     let space = tenant.space("own-nodes").await?;
-    let registered = start_kubelet(&space).await?;
+    with_own_node(&tenant, async |registered| {
+        let issued = fake_node::serving_certificate(&tenant, OWN, OWN).await?;
+        assert!(issued.starts_with("-----BEGIN CERTIFICATE-----"), "no certificate was issued");
 
-    space.create(POD, "selecting", tolerant(&json!({"nodeSelector": {"type": "virtual-kubelet"}}))).await?;
-    let event = space.until_event("selecting", "OwnNodesDisabled").await?;
-    assert!(event.text("message").contains("ownNodes"), "{event}");
+        space.create(POD, "selecting", tolerant(&json!({"nodeSelector": {"type": OWN}}))).await?;
+        let event = space.until_event("selecting", "OwnNodesDisabled").await?;
+        assert!(event.text("message").contains("ownNodes"), "{event}");
 
-    space.create(POD, "named", tolerant(&json!({"nodeName": VIRTUAL}))).await?;
-    let named = until_virtual(&tenant, &space, "named").await?;
-    logs_and_exec_reach_the_virtual_kubelet(&space, "named").await?;
-    assert_eq!(until_virtual(&tenant, &space, "named").await?, named);
+        a_pod_that_names_the_node_is_left_to_its_kubelet(&tenant, &space).await?;
+        let version = "metadata.resourceVersion";
+        assert_eq!(tenant.get(&NODE.of(registered)).await?.at(version), registered.at(version));
+
+        tenant.edit(json!({"nodes": {"ownNodes": true}})).await?;
+        tenant.until_ready().await?;
+        start(&tenant, &space, "selecting").await?;
+        // It fits both sides, and the tenant's scheduler has the first go.
+        space.create(POD, "either", tolerant(&json!({}))).await?;
+        start(&tenant, &space, "either").await.map(drop)
+    })
+    .await
+}
+
+async fn a_pod_that_names_the_node_is_left_to_its_kubelet(tenant: &Tenant, space: &Space) -> Result<()> {
+    space.create(POD, "named", tolerant(&json!({"nodeName": OWN}))).await?;
+    let running = start(tenant, space, "named").await?;
     space.delete(POD, "named").await?;
-    tenant.until_gone(&POD.of(&named)).await?;
-    let version = "metadata.resourceVersion";
-    assert_eq!(tenant.get(&NODE.of(&registered)).await?.at(version), registered.at(version));
-
-    tenant.edit(json!({"nodes": {"ownNodes": true}})).await?;
-    tenant.until_ready().await?;
-    until_virtual(&tenant, &space, "selecting").await?;
-    a_pod_that_fits_both_sides_runs_on_one(&tenant, &space).await?;
-    a_silent_node_turns_not_ready_but_a_silent_syncer_evicts_nothing(&tenant, &space).await?;
-
-    let node = tenant.get(&NODE.of(&registered)).await?;
-    assert!(node.uid() == registered.uid() && node.is_condition_true("Ready"), "{node}");
-    assert_eq!(node.at("status.addresses"), registered.at("status.addresses"));
-    logs_and_exec_reach_the_virtual_kubelet(&space, "selecting").await
+    ensure_left_alone(tenant, space, &space.get(POD, "named").await?).await?;
+    tenant.api.delete(&POD.of(&running), running.uid(), Some(0)).await?;
+    tenant.until_gone(&POD.of(&running)).await
 }
 
-async fn logs_and_exec_reach_the_virtual_kubelet(space: &Space, name: &str) -> Result<()> {
-    let container = format!("{}/{name}/main", space.name);
-    let logs = space.kubectl(&["logs", name]).await?;
-    ensure!(logs == format!("virtual logs {container}\n"), "the logs are {logs}");
-    let answer = space.kubectl(&["exec", name, "--", "echo", "hello"]).await.unwrap_or_else(|error| error.to_string());
-    ensure!(answer.contains(&format!("virtual was asked to run [echo hello] in {container}")), "{answer}");
-    Ok(())
+/// The tenant's node lifecycle controller runs, and would evict from any node that it took for dead.
+#[tokio::test]
+#[ignore = "long"]
+async fn a_silent_node_turns_not_ready_but_a_silent_syncer_evicts_nothing() -> Result<()> {
+    let tenant = Tenant::own("silent-nodes", json!({"nodes": {"ownNodes": true}})).await?;
+    let space = tenant.space("silent-nodes").await?;
+    with_own_node(&tenant, async |_| outlast_an_outage_of_the_syncer(&tenant, &space).await).await
 }
 
-async fn a_pod_that_fits_both_sides_runs_on_one(tenant: &Tenant, space: &Space) -> Result<()> {
-    let either = space.run("either", tolerant(&json!({}))).await?;
-    ensure!(either.text("spec.nodeName") == "virtual", "the tenant's scheduler did not have the first go: {either}");
-    ensure!(tenant.host.api.get(&tenant.copy_address(POD, &either)).await?.is_none(), "it also has a copy");
-    Ok(())
-}
-
-/// The tenant's node lifecycle controller runs now, and would evict from any node that it took for dead.
-async fn a_silent_node_turns_not_ready_but_a_silent_syncer_evicts_nothing(
-    tenant: &Tenant,
-    space: &Space,
-) -> Result<()> {
+async fn outlast_an_outage_of_the_syncer(tenant: &Tenant, space: &Space) -> Result<()> {
     let impatient = json!([
         {"key": UNREACHABLE, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0},
         {"key": "node.kubernetes.io/not-ready", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0},

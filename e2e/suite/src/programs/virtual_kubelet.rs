@@ -16,6 +16,7 @@ const PROGRAM: &str = "virtual-kubelet";
 const VIRTUAL: &str = "virtual";
 /// A second node, whose certificate is not from the tenant's CSR API.
 const SELF_SIGNED: &str = "self-signed";
+const LEASE_NAMESPACE: &str = "kube-node-lease";
 const TAINT: &str = "virtual-kubelet.io/provider";
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 /// The certificate names the pod's IP, so it comes after the pod's start. The mock's pods are in a map with no lock.
@@ -101,14 +102,10 @@ fn tolerant(container: &str, spec: &Value) -> Value {
     fields
 }
 
-/// What the mock has logged of the calls that it got.
-async fn calls(space: &Space) -> Result<String> {
-    space.kubectl(&["logs", VIRTUAL]).await
-}
-
+/// Waits for a line with all these parts in virtual-kubelet's own log, less its escaped quotes.
 async fn until_logged(space: &Space, parts: &[&str]) -> Result<()> {
     eventually(&format!("virtual-kubelet logs {parts:?}"), async || {
-        let log = calls(space).await?.replace("\\\"", "");
+        let log = space.kubectl(&["logs", VIRTUAL]).await?.replace("\\\"", "");
         ensure!(log.lines().any(|line| parts.iter().all(|part| line.contains(*part))), "it has logged {log}");
         Ok(())
     })
@@ -195,7 +192,7 @@ fn impatient(spec: &Value) -> Value {
 /// The kubelet falls silent after the syncer, so once its pod is evicted, those on the mirrors would have been.
 async fn silence_a_kubelet_and_the_syncer(tenant: &Tenant, space: &Space) -> Result<()> {
     let before = space.run("impatient", impatient(&json!({}))).await?;
-    let lease = tenant.get(&LEASE.at("kube-node-lease", before.text("spec.nodeName"))).await?;
+    let lease = tenant.get(&LEASE.at(LEASE_NAMESPACE, before.text("spec.nodeName"))).await?;
     ensure!(lease.has("spec.renewTime"), "the mirror's Lease is {lease}");
     let kubelet = tenant.copy(POD, &space.get(POD, SELF_SIGNED).await?).await?;
     let syncer = tenant.syncer_pod().await?;
@@ -217,6 +214,10 @@ async fn silence_a_kubelet_and_the_syncer(tenant: &Tenant, space: &Space) -> Res
 
 /// Freezes the kubelet of the second node, and waits until the pod on that node is evicted.
 async fn until_evicted(space: &Space, kubelet: &Value) -> Result<()> {
+    // One more heartbeat makes its Lease newer than those of the mirrors.
+    let lease = LEASE.at(LEASE_NAMESPACE, SELF_SIGNED);
+    let last = space.cluster.get(&lease).await?;
+    space.cluster.until(&lease, "is renewed", |now| now.at("spec.renewTime") != last.at("spec.renewTime")).await?;
     let began = Instant::now();
     signal(kubelet, "main", "STOP").await?;
     let dead = |node: &Value| !node.is_condition_true("Ready") && has_taint(node, UNREACHABLE);

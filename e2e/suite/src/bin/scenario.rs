@@ -21,6 +21,8 @@ enum Scenario {
     Kueue { loaded: String },
     /// Runs metrics-server on the host, and in a tenant.
     MetricsServer { loaded: String },
+    /// Runs virtual-kubelet in a tenant, as a node of the tenant's own.
+    VirtualKubelet { loaded: String },
     /// Runs upstream's conformance suite.
     Conformance(conformance::Arguments),
     /// Drains every node twice under three tenants, watching their budgets and their clients.
@@ -40,6 +42,7 @@ async fn main() -> Result<()> {
         Scenario::Kueue { loaded } => Box::pin(programs::kueue::run(&loaded)).await,
         Scenario::Flux { loaded } => Box::pin(programs::flux::run(&loaded)).await,
         Scenario::MetricsServer { loaded } => Box::pin(programs::metrics_server::run(&loaded)).await,
+        Scenario::VirtualKubelet { loaded } => Box::pin(programs::virtual_kubelet::run(&loaded)).await,
         Scenario::Upgrades { first, later } => Box::pin(upgrades::run(&first, &later)).await,
         Scenario::Drain => {
             let host = Cluster::host().await?;

@@ -2,6 +2,7 @@
 
 pub mod cloudnative_pg;
 pub mod flux;
-pub mod metrics_server;
 pub mod kube_state_metrics;
 pub mod kueue;
+pub mod metrics_server;
+pub mod virtual_kubelet;

@@ -59,6 +59,7 @@ async fn ensure_left_alone(tenant: &Tenant, space: &Space, written: &Value) -> R
 }
 
 #[tokio::test]
+#[ignore = "long"]
 async fn a_tenant_keeps_its_own_node_and_the_pods_on_it() -> Result<()> {
     let tenant = Tenant::own("own-nodes", json!({})).await?;
     let space = tenant.space("own-nodes").await?;
@@ -79,7 +80,8 @@ async fn a_tenant_keeps_its_own_node_and_the_pods_on_it() -> Result<()> {
         start(&tenant, &space, "selecting").await?;
         // It fits both sides, and the tenant's scheduler has the first go.
         space.create(POD, "either", tolerant(&json!({}))).await?;
-        start(&tenant, &space, "either").await.map(drop)
+        start(&tenant, &space, "either").await?;
+        a_silent_node_turns_not_ready_but_a_silent_syncer_evicts_nothing(&tenant, &space).await
     })
     .await
 }
@@ -94,15 +96,10 @@ async fn a_pod_that_names_the_node_is_left_to_its_kubelet(tenant: &Tenant, space
 }
 
 /// The tenant's node lifecycle controller runs, and would evict from any node that it took for dead.
-#[tokio::test]
-#[ignore = "long"]
-async fn a_silent_node_turns_not_ready_but_a_silent_syncer_evicts_nothing() -> Result<()> {
-    let tenant = Tenant::own("silent-nodes", json!({"nodes": {"ownNodes": true}})).await?;
-    let space = tenant.space("silent-nodes").await?;
-    with_own_node(&tenant, async |_| outlast_an_outage_of_the_syncer(&tenant, &space).await).await
-}
-
-async fn outlast_an_outage_of_the_syncer(tenant: &Tenant, space: &Space) -> Result<()> {
+async fn a_silent_node_turns_not_ready_but_a_silent_syncer_evicts_nothing(
+    tenant: &Tenant,
+    space: &Space,
+) -> Result<()> {
     let impatient = json!([
         {"key": UNREACHABLE, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0},
         {"key": "node.kubernetes.io/not-ready", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0},

@@ -8,7 +8,7 @@ use crate::support::{claim, copy_name, refusal};
 const CONTENT: Resource =
     Resource::new("snapshot.storage.k8s.io/v1", "VolumeSnapshotContent", "volumesnapshotcontents");
 
-/// The shared tenant, once it has mirrored the host's CRDs and its default VolumeSnapshotClass.
+/// The shared tenant, once it has mirrored the host's CRDs and its default class.
 async fn tenant_with_snapshots() -> Result<Tenant> {
     let tenant = Tenant::shared().await?;
     eventually("the tenant can take snapshots", async || {

@@ -51,8 +51,8 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
 fn keep_reader(cx: &mut Context<'_>, served: bool) {
     let address = CLUSTER_ROLE.at("", READER);
     if served {
-        let rule = access::rule(POD_METRICS.group(), &[POD_METRICS.plural, NODE_METRICS.plural], &["get", "list"]);
-        let mut role = json!(ClusterRole { rules: Some(vec![rule]), ..default() });
+        let reads = access::rule(POD_METRICS.group(), &[POD_METRICS.plural, NODE_METRICS.plural], &["get", "list"]);
+        let mut role = json!(ClusterRole { rules: Some(vec![reads]), ..default() });
         role.set_label("rbac.authorization.k8s.io/aggregate-to-view", "true");
         mirror::fix(cx, address, role);
     } else if let Some(left) = cx.get(Side::Tenant, &address).filter(|left| !left.is_terminating()) {
@@ -93,8 +93,8 @@ mod tests {
         world.create_planned(&kind(), &address.key);
         let role = &world.objects[&(Side::Tenant, CLUSTER_ROLE.at("", READER))];
         assert_eq!(role.label("rbac.authorization.k8s.io/aggregate-to-view"), Some("true"));
-        let rule = json!({"apiGroups": ["metrics.k8s.io"], "resources": ["pods", "nodes"], "verbs": ["get", "list"]});
-        assert_eq!(role["rules"], json!([rule]));
+        let reads = json!({"apiGroups": ["metrics.k8s.io"], "resources": ["pods", "nodes"], "verbs": ["get", "list"]});
+        assert_eq!(role["rules"], json!([reads]));
         assert!(world.writes(&kind(), &address.key).is_empty());
 
         world.objects.remove(&(Side::Host, address.clone()));

@@ -24,6 +24,9 @@ operator:
   # the nodes.
   hostNetwork: false
   ports: {webhook: 9443, metrics: 8080}
+  # For hosts whose kubelets have self-signed certificates, as kubeadm's do by default. Tenants there get no container
+  # metrics without it.
+  kubeletInsecureTLS: false
 
 # The VirtualClusterClass `default`. The operator manages the fields given here, and leaves others to you.
 defaultClass:

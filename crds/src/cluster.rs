@@ -219,6 +219,9 @@ pub struct Nodes {
     pub own_nodes: bool,
     /// Applies the tenant's cordon, labels and taints to the host's nodes. The class must allow it.
     pub write_back: bool,
+    /// Lets pods scrape the kubelets directly, as metrics-server does. Each mirrored node gets a ClusterIP of the
+    /// host's as its first `InternalIP`, before its real one.
+    pub kubelet_addresses: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

@@ -82,6 +82,9 @@ spec:
             {{- if .Values.operator.hostNetwork }}
             - --host-network
             {{- end }}
+            {{- if .Values.operator.kubeletInsecureTLS }}
+            - --kubelet-insecure-tls
+            {{- end }}
             {{- range .Values.image.pullSecrets }}
             - {{ printf "--image-pull-secret=%s" . | quote }}
             {{- end }}

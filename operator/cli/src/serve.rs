@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::Value;
 use sublet_core::kinds::pod::HOSTS_DIRECTORY;
+use sublet_core::settings::Settings;
 use sublet_reconciler::Install;
 use sublet_runtime::process::{HEALTH_PORT, Process};
 use tracing::Level;
@@ -64,6 +65,8 @@ pub struct Operator {
     host_network: bool,
     #[arg(long)]
     webhook_port: Option<u16>,
+    #[arg(long)]
+    kubelet_insecure_tls: bool,
     #[arg(long, default_value_t = HEALTH_PORT)]
     metrics_port: u16,
 }
@@ -78,6 +81,8 @@ pub struct Syncer {
     paused: bool,
     #[arg(long, default_value = "/etc/sublet/keys")]
     keys: PathBuf,
+    #[arg(long, env = "POD_IP")]
+    pod_ip: Option<String>,
 }
 
 impl Program {
@@ -95,12 +100,14 @@ impl Program {
                     default_class: flags.default_class,
                     host_network: flags.host_network,
                     webhook_port: flags.webhook_port,
+                    kubelet_insecure_tls: flags.kubelet_insecure_tls,
                 };
                 Box::pin(sublet_reconciler::run(&process, install)).await
             }
             Self::Syncer(flags) => {
                 let process = Process::start(flags.pod.log_level).await?;
                 let settings = serde_json::from_str(&flags.settings).context("cannot read the settings")?;
+                let settings = Settings { syncer_ip: flags.pod_ip.unwrap_or_default(), ..settings };
                 Box::pin(sublet_syncer::run(&process, settings, &flags.keys, &flags.pod.name, flags.paused)).await
             }
             Self::CheckUninstall => Box::pin(crate::uninstall::check()).await,

@@ -28,6 +28,7 @@ pub mod selector;
 pub mod settings;
 pub mod sharing;
 pub mod sleep;
+pub mod statistics;
 pub mod sync;
 #[cfg(test)]
 mod testing;

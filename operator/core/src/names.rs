@@ -28,7 +28,7 @@ pub const NAMESPACE: &str = "sublet.dev/namespace";
 pub const NAME: &str = "sublet.dev/name";
 /// Annotation on a copy: its kind, so that an object that inherits a copy's metadata is not mistaken for a copy.
 pub const KIND: &str = "sublet.dev/kind";
-/// Label on what the syncer makes beside copies: `token`, `links`, `reservation` or `exposed`.
+/// Label on what the syncer makes beside copies: `token`, `links`, `reservation`, `exposed` or `kubelet`.
 pub const ROLE: &str = "sublet.dev/role";
 /// Annotation on a copy: its UID in the tenant. On a mirror: its UID on the host.
 pub const UID: &str = "sublet.dev/uid";

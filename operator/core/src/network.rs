@@ -54,6 +54,9 @@ pub struct Isolation {
     /// Where a cloud's agent on each node hands out credentials, with the TCP port.
     #[serde(default)]
     pub credential_servers: Vec<(IpNet, u16)>,
+    /// The syncer's namespace, if pods are to scrape it. Its own policy admits them to one port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scraped_in: Option<String>,
 }
 
 /// A port that pods may connect to although its IP is private.
@@ -183,6 +186,9 @@ impl Isolation {
     pub fn peers(&self, id: &TenantId, direction: Direction) -> Vec<Value> {
         let mut peers = vec![json!({"podSelector": {}}), self.control_plane(id)];
         peers.extend(self.blocks().iter().flat_map(Block::peers));
+        if let Some(namespace) = self.scraped_in.as_deref().filter(|_| direction == EGRESS) {
+            peers.push(peer_in(&[namespace], &component(id, "syncer")));
+        }
         if direction == INGRESS && !self.trusted_namespaces.is_empty() {
             peers.push(peer_in(&self.trusted_namespaces.iter().map(String::as_str).collect::<Vec<_>>(), &json!({})));
         }

@@ -14,6 +14,8 @@ use crate::selector::Selector;
 
 /// Where a syncer serves the tenant's API server.
 pub const SYNCER_PORT: u16 = 10250;
+/// Where a syncer serves the tenant's pods, behind each mirrored node's ClusterIP.
+pub const SCRAPE_PORT: u16 = 10251;
 /// Where the tenant's API server listens in its pod.
 pub const API_PORT: u16 = 6443;
 /// The oldest minor version of Kubernetes that a tenant can run.
@@ -77,6 +79,19 @@ pub struct Settings {
     /// Those of [`crate::certificate_apis::GATES`] that the tenant's spec sets.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub certificate_gates: BTreeMap<String, bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operator: Option<OperatorEndpoint>,
+    /// The IP of the syncer's own pod, which it fills in.
+    #[serde(skip)]
+    pub syncer_ip: String,
+}
+
+/// Where a syncer asks for the kubelets' statistics.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct OperatorEndpoint {
+    pub hostname: String,
+    /// Its CA, as PEM.
+    pub authority: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -85,6 +100,8 @@ pub struct NodeSettings {
     pub show: ShownNodes,
     pub own_nodes: bool,
     pub write_back: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kubelet_addresses: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

@@ -31,6 +31,7 @@ mod rollback;
 mod rotation;
 mod run;
 mod scrapers;
+mod statistics;
 mod status;
 mod store;
 mod tasks;

@@ -50,6 +50,8 @@ pub struct Observed<'a> {
     pub now: Timestamp,
     /// The host's Kubernetes is 1.`host_minor`.
     pub host_minor: u32,
+    /// See [`Store::own_ca`].
+    pub operator_ca: Option<&'a String>,
     /// Whether the VirtualCluster exists. If not, `cluster` is empty.
     pub exists: bool,
     pub cluster: VirtualCluster,
@@ -126,6 +128,7 @@ impl<'a> Observed<'a> {
             install: &store.install,
             now,
             host_minor: store.host_minor(),
+            operator_ca: store.own_ca.get(),
             exists: objects.contains_key(&resource::VIRTUAL_CLUSTER.keyed(key)),
             admitting_class: store.class_of(&cluster),
             workloads: get(&objects, &names.cluster_scoped()),

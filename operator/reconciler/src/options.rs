@@ -24,6 +24,8 @@ pub struct Install {
     pub host_network: bool,
     /// Default: 9443.
     pub webhook_port: Option<u16>,
+    /// Whether kubelets are read although the host's CA has not signed their certificates.
+    pub kubelet_insecure_tls: bool,
 }
 
 impl Install {

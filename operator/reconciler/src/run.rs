@@ -13,6 +13,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use sublet_core::json::Json;
 use sublet_core::resource::VIRTUAL_CLUSTER;
+use sublet_core::statistics::OPERATOR_PATH;
 use sublet_runtime::api::{self, Api, ignore_not_found};
 use sublet_runtime::leader::Election;
 use sublet_runtime::process::Process;
@@ -25,6 +26,7 @@ use crate::apply::Applier;
 use crate::controller::Controller;
 use crate::identity::Identity;
 use crate::options::{Install, NAME};
+use crate::statistics::Statistics;
 use crate::store::{Store, WorkItem};
 use crate::versions::minor;
 use crate::webhooks::{self, Webhooks};
@@ -51,6 +53,8 @@ async fn serve(process: &Process, store: Arc<Store>, reconciles: &Handle) -> any
     let (applier, install) = (Applier::new(api.clone(), store.clone()), &store.install);
     let identity = Arc::new(Identity::load(&applier).await.context("cannot set up the webhook's keys")?);
     let (tls, state) = (identity.tls(install)?, Arc::new(Webhooks::new(api.clone(), applier, identity.token())));
+    store.own_ca.get_or_init(|| identity.0.get("ca.crt").to_owned());
+    let statistics = Arc::new(Statistics::new(leaders_api.clone(), store.clone(), reconciles.clone()));
     read_host_version(&api, &store).await.context("cannot read the host's version")?;
 
     let term = || async {
@@ -60,7 +64,13 @@ async fn serve(process: &Process, store: Arc<Store>, reconciles: &Handle) -> any
     let answer_and_lead = async {
         store.synced().await;
         let listener = server::listen(install.webhook_port.unwrap_or(WEBHOOK_PORT)).await?;
-        let handler = move |request| webhooks::route(state.clone(), request);
+        let handler = move |request: server::Request| {
+            if request.uri().path().starts_with(OPERATOR_PATH) {
+                statistics.clone().answer(request).left_future()
+            } else {
+                webhooks::route(state.clone(), request).right_future()
+            }
+        };
         let answer = server::serve(listener, Some(tls), process.close.clone(), handler);
         let lead = Election::new(api.clone(), &install.namespace, NAME, &install.pod).lead(&process.stop, term);
         process.set_ready();

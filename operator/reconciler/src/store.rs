@@ -1,8 +1,8 @@
 //! The operator's caches of the host. Every replica has them, since every replica answers evictions.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -53,6 +53,8 @@ pub struct Store {
     pub install: Install,
     /// The host's Kubernetes is 1.`host_minor`.
     pub host_minor: AtomicU32,
+    /// The CA of the operator's own server, as PEM.
+    pub own_ca: OnceLock<String>,
     pub indexes: Arc<Indexes>,
     caches: Vec<Cache>,
 }
@@ -145,7 +147,7 @@ impl Store {
     pub fn new(install: Install) -> Self {
         let indexes = Arc::<Indexes>::default();
         let caches = WATCHED.iter().chain(&ROUTED).map(|resource| cache(*resource, indexes.clone())).collect();
-        Self { install, host_minor: AtomicU32::default(), indexes, caches }
+        Self { install, host_minor: AtomicU32::default(), own_ca: OnceLock::new(), indexes, caches }
     }
 
     pub async fn watch(&self, api: &Api) {

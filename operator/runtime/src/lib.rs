@@ -8,6 +8,7 @@ mod deprecated;
 pub mod epoch;
 pub mod etcd;
 pub mod leader;
+pub mod lines;
 pub mod metrics;
 mod parse;
 pub mod process;

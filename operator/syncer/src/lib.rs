@@ -11,8 +11,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
-use sublet_core::names;
-use sublet_core::settings::{SYNCER_PORT, Settings};
+use sublet_core::settings::{SCRAPE_PORT, SYNCER_PORT, Settings};
+use sublet_core::{names, statistics};
 use sublet_runtime::api::{Api, Credentials};
 use sublet_runtime::leader::Election;
 use sublet_runtime::process::Process;
@@ -27,6 +27,17 @@ pub async fn run(process: &Process, settings: Settings, keys: &Path, pod: &str, 
     let tenant = Api::connect(&sublet_runtime::api::url(&settings.api_address, 443), "kubernetes", &credentials)?;
     let link = Arc::new(Link::new(settings, tenant, Api::infer().await?, paused));
     link.plugins.clone().start(read, process.close.clone()).await?;
+    if let Some(operator) = &link.settings.operator {
+        let credentials = Credentials { authority: operator.authority.clone(), ..credentials };
+        let api = Api::connect(&sublet_runtime::api::url(&operator.hostname, 443), &operator.hostname, &credentials)?;
+        link.operator.get_or_init(|| (api, statistics::bearer_token(&credentials.key)));
+    }
+    if link.settings.nodes.kubelet_addresses {
+        let tls = sublet_runtime::server::tls(&read("tls.crt")?, &read("tls.key")?, None)?;
+        let (listener, scraped) = (sublet_runtime::server::listen(SCRAPE_PORT).await?, link.clone());
+        let handler = move |request| server::scrapes::route(scraped.clone(), request);
+        tokio::spawn(sublet_runtime::server::serve(listener, Some(tls), process.close.clone(), handler));
+    }
 
     let tls = sublet_runtime::server::tls(&read("tls.crt")?, &read("tls.key")?, Some(&read("callers.crt")?))?;
     let listener = sublet_runtime::server::listen(SYNCER_PORT).await?;

@@ -1,6 +1,6 @@
 //! Both sides of one tenant.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use sublet_core::settings::Settings;
 use sublet_core::sync::Side;
@@ -19,14 +19,19 @@ pub struct Link {
     pub requests: Meter,
     /// For what the tenant's API server calls, so that logs and exec work while the engine is busy.
     pub calls: Meter,
+    /// For the kubelets' statistics, so that a busy scraper stops neither of those.
+    pub scrapes: Meter,
+    /// The operator, with this syncer's bearer token for it.
+    pub operator: OnceLock<(Api, String)>,
     pub backlog: Arc<Backlog>,
 }
 
 impl Link {
     pub fn new(settings: Settings, tenant: Api, host: Api, paused: bool) -> Self {
         let (plugins, limits) = (Plugins::new(&settings, paused), settings.bounds.limits);
-        let [requests, calls] = [limits.requests_per_second; 2].map(Meter::new);
-        Self { settings, tenant, host, plugins, requests, calls, backlog: Arc::new(Backlog::new(limits.pod_burst)) }
+        let [requests, calls, scrapes] = [limits.requests_per_second; 3].map(Meter::new);
+        let backlog = Arc::new(Backlog::new(limits.pod_burst));
+        Self { settings, tenant, host, plugins, requests, calls, scrapes, operator: OnceLock::new(), backlog }
     }
 
     pub fn api(&self, side: Side) -> &Api {

@@ -1,4 +1,4 @@
-//! metrics-server from its release manifest: on the host, where it serves a tenant, and in a tenant, where it cannot.
+//! metrics-server from its release manifest: on the host, where it serves a tenant, and then in that tenant.
 //!
 //! It scrapes the real kubelets. They have no cgroups, and so report the machine's whole usage for every container.
 
@@ -73,7 +73,7 @@ async fn scenario(host: &Cluster, manifest: &Manifest) -> Result<()> {
     manifest.delete(host).await?;
     tenant.until_gone(&API_SERVICE.at("", METRICS)).await?;
     tenant.kubectl_with_input(&APPLY, &manifest.api_service).await?;
-    check_own_fails(&tenant, replica.text("spec.nodeName")).await
+    check_own(&tenant, &space).await
 }
 
 /// The first column of `kubectl top`.
@@ -133,27 +133,27 @@ async fn autoscale(space: &Space) -> Result<()> {
     Ok(())
 }
 
-/// No kubelet gives a tenant its statistics, and each place where a user would look says that something is wrong.
-async fn check_own_fails(tenant: &Tenant, node: &str) -> Result<()> {
+async fn check_own(tenant: &Tenant, space: &Space) -> Result<()> {
+    let began = Instant::now();
+    tenant.edit(json!({"nodes": {"kubeletAddresses": true}})).await?;
+    tenant.until_ready().await?;
+    tenant
+        .kubectl(&["--namespace=kube-system", "rollout", "status", "deployment/metrics-server", "--timeout=3m"])
+        .await?;
     let address = API_SERVICE.at("", METRICS);
-    eventually("the tenant's metrics-server logs a failed scrape", async || {
-        let log = tenant.kubectl(&["--namespace=kube-system", "logs", "deployment/metrics-server"]).await?;
-        ensure!(log.contains("Failed to scrape node"), "it logs {log}");
+    let served = tenant.until(&address, "is Available", |found| found.is_condition_true("Available")).await?;
+    ensure!(served.text("spec.service.name") == "metrics-server", "{address} was taken over");
+
+    let replicas = space.ready_pods(&format!("app={APP}"), 2).await?;
+    eventually("kubectl top shows the pods and their nodes", async || {
+        let (pods, nodes) = (top(space, &["pods"]).await?, top(space, &["nodes"]).await?);
+        for replica in &replicas {
+            ensure!(pods.iter().any(|pod| pod == replica.name()), "it shows {pods:?}");
+            ensure!(nodes.iter().any(|node| node == replica.text("spec.nodeName")), "it shows {nodes:?}");
+        }
         Ok(())
     })
     .await?;
-    tenant.until_reason(&address, "Available", "MissingEndpoints").await?;
-    ensure!(tenant.get(&address).await?.text("spec.service.name") == "metrics-server", "{address} was taken over");
-
-    let path = format!("/api/v1/nodes/{node}/proxy/metrics/resource");
-    let failures = [
-        (&["top", "nodes"][..], "Metrics API not available"),
-        (&["get", "--raw", path.as_str()][..], "serve only logs, exec, attach and port-forward"),
-    ];
-    for (arguments, message) in failures {
-        let error = tenant.kubectl(arguments).await.err().with_context(|| format!("{arguments:?} succeeded"))?;
-        ensure!(error.to_string().contains(message), "{error}");
-    }
-    println!("The tenant's own metrics-server cannot scrape, and its APIService is not Available");
+    println!("The tenant's own metrics-server answered kubectl top after {:.0?}", began.elapsed());
     Ok(())
 }

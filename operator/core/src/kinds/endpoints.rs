@@ -10,7 +10,7 @@ pub use crate::names::SERVICE_NAME;
 use crate::resource::{ENDPOINT_SLICE, Key, POD, SERVICE};
 use crate::sync::{Context, Kind, Side, Topic, Watch, copy};
 
-const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
+pub(super) const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
 const HAND_WRITTEN: &str = "endpointslice.kubernetes.io/managed-by!=endpointslice-controller.k8s.io";
 
 pub fn kind() -> Kind {

@@ -13,6 +13,7 @@ mod first_namespace;
 mod gateway;
 mod host_classes;
 mod ingress;
+pub mod kubelet_address;
 mod links;
 pub mod metrics;
 mod network_policy;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sublet_crds::ShownNodes;
 
+use super::kubelet_address;
 use crate::drain::is_draining;
 use crate::json::{Json, difference, merge, without_nulls};
 use crate::names;
@@ -108,6 +109,7 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
             };
             cx.state(Topic::Overlays, json!(shadowed));
         }
+        kubelet_address::keep(cx, key, false);
         return;
     }
     let overlay = mirror.as_ref().map(overlay_of).unwrap_or_default();
@@ -124,10 +126,18 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         added.extend(shown.difference(&hosts_resources).cloned());
     }
     let listed = selected && (cx.settings.nodes.show == ShownNodes::All || !overlay.is_empty() || !added.is_empty());
-    let Some(host) = host.filter(|_| listed || cx.is_used(NODE.kind, key)) else {
+    let host = host.filter(|_| listed || cx.is_used(NODE.kind, key));
+    let kubelet = kubelet_address::keep(cx, key, host.is_some());
+    let Some(host) = host else {
         return mirror.iter().for_each(|mirror| cx.delete(Side::Tenant, NODE, mirror, None));
     };
     let mut wanted = wanted(cx, &host, &overlay, selected, hosts_resources);
+    if let Some(kubelet) = kubelet {
+        // Scrapers take the first of a type.
+        let first = json!({"type": "InternalIP", "address": kubelet});
+        let addresses = [&[first][..], wanted.items("status.addresses")].concat();
+        wanted.set("status.addresses", addresses);
+    }
     for name in added {
         for path in AMOUNTS {
             if let Some(amount) = mirror.as_ref().and_then(|mirror| mirror.at(path).get(&name)) {

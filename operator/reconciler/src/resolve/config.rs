@@ -198,6 +198,7 @@ impl<'a> Config<'a> {
             private_ranges: [parse_ranges(&network.private_ranges), self.endpoint_ranges()].concat(),
             service_ranges: parse_ranges(&self.service_ranges),
             credential_servers: self.class.cloud_identity.as_ref().map(credential_servers).unwrap_or_default(),
+            scraped_in: self.spec.nodes.kubelet_addresses.then(|| self.install.namespace.clone()),
         })
     }
 }

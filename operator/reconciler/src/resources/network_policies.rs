@@ -1,4 +1,4 @@
-//! NetworkPolicies that keep others from a tenant's etcd and its syncer. Both also ask for a client certificate.
+//! NetworkPolicies that keep others from a tenant's etcd and its syncer. Both also authenticate their callers.
 
 use k8s_openapi::api::networking::v1::{
     NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec,
@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use sublet_core::network::NAMESPACE_NAME;
 use sublet_core::pod_spec::{default, labels, match_labels, port_number, strings};
 use sublet_core::selector::{Operator, Selector};
-use sublet_core::settings::{API_PORT, SYNCER_PORT};
+use sublet_core::settings::{API_PORT, SCRAPE_PORT, SYNCER_PORT};
 use sublet_core::{names, plugin};
 use sublet_runtime::process::HEALTH_PORT;
 
@@ -38,10 +38,12 @@ pub fn policies(config: &Config<'_>) -> Vec<Desired> {
     let mut to_control_plane = vec![allow(None, Some(API_PORT)), allow(Some(own_pods), None)];
     // On the nodes' network the operator has a node's IP, which not every CNI can match with a peer.
     to_control_plane.extend(config.install.host_network.then(|| allow(None, Some(ETCD_CLIENT_PORT))));
-    let to_syncer = vec![
+    let mut to_syncer = vec![
         allow(Some(peer(&[home], pods_of(CONTROL_PLANE))), Some(SYNCER_PORT)),
         allow(Some(peer(&[], pods_of(PLUGIN))), Some(plugin::PORT)),
     ];
+    let workloads = peer(&[config.names.id.as_str()], default());
+    to_syncer.extend(config.spec.nodes.kubelet_addresses.then(|| allow(Some(workloads), Some(SCRAPE_PORT))));
     let policy = |component, key, mut rules: Vec<_>, metrics_port| {
         let operator = labels(&[("app.kubernetes.io/name", "sublet"), ("app.kubernetes.io/component", "operator")]);
         rules.push(allow(Some(peer(&[system], match_labels(operator))), None));

@@ -5,7 +5,8 @@ use serde_json::json;
 use sublet_core::bounds::{Bounds, Limits, Offer};
 use sublet_core::certificate_apis::GATES;
 use sublet_core::quantity::thousandths;
-use sublet_core::settings::{self, NodeSettings, Settings};
+use sublet_core::resource::Key;
+use sublet_core::settings::{self, NodeSettings, OperatorEndpoint, Settings};
 use sublet_core::sharing::{Served, Sharing};
 use sublet_crds::Quantity;
 
@@ -13,6 +14,7 @@ use super::secrets::{Issued, PLUGIN_CA};
 use crate::kinds::Kind;
 use crate::names::{ACCEPT_STORE, WORKLOADS, hostname};
 use crate::observe::Observed;
+use crate::options::NAME;
 use crate::resolve::{self, Config};
 use crate::rotation::Subject;
 use crate::versions::minor;
@@ -56,6 +58,7 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
             show: spec.nodes.show,
             own_nodes: spec.nodes.own_nodes,
             write_back: spec.nodes.write_back,
+            kubelet_addresses: spec.nodes.kubelet_addresses,
         },
         priority_classes: offered.map(priority_class).collect(),
         allowed_annotations: class.sync.allowed_annotations.clone(),
@@ -71,6 +74,11 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
         dns_replicas: (config.replicas > 1).then_some(2),
         token_generation: token_generation.map(|generation| generation.to_string()),
         certificate_gates: gates.map(|(gate, on)| (gate.clone(), *on)).collect(),
+        operator: observed.operator_ca.map(|authority| OperatorEndpoint {
+            hostname: hostname(&Key::new(&config.install.namespace, NAME)),
+            authority: authority.clone(),
+        }),
+        syncer_ip: String::new(),
     }
 }
 

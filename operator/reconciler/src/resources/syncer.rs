@@ -84,6 +84,7 @@ fn pod(config: &Config<'_>, settings: &Settings) -> PodSpec {
         env: Some(vec![
             env_from_field("SUBLET_PAUSED", &format!("metadata.annotations['{PAUSED}']")),
             env_from_field("POD_NAME", "metadata.name"),
+            env_from_field("POD_IP", "status.podIP"),
             // A parsed pod is hundreds of small blocks, and glibc caches only seven of each size by default.
             env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=512"),
             env(SETTINGS, &pod_spec::literal(&json!(settings).to_string())),

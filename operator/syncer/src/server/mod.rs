@@ -1,21 +1,27 @@
-//! What the syncer serves to the tenant's API server, the only caller that its TLS admits.
+//! What the syncer serves to the tenant's API server, the only caller that this port's TLS admits.
 //!
 //! Everything here reads live, so it works before the engine has started, and on a standby.
 
 mod audit;
 mod kubelet;
 mod metrics;
+pub mod scrapes;
 mod services;
+mod statistics;
 
 use std::sync::Arc;
 
 use sublet_core::kinds::SERVICE_WEBHOOK_PATH;
+use sublet_core::statistics::Route;
 use sublet_runtime::admission;
 use sublet_runtime::server::{self, Request, Response};
 
 use crate::link::Link;
 
 pub async fn route(link: Arc<Link>, request: Request) -> Response {
+    if let Some(route) = Route::of(request.uri().path()) {
+        return Box::pin(statistics::proxied(&link, request, route)).await;
+    }
     if !link.calls.admits_call(std::time::Instant::now()) {
         return crate::meter::refuse(request).await;
     }
@@ -28,6 +34,6 @@ pub async fn route(link: Arc<Link>, request: Request) -> Response {
         }
         ["portForward", namespace, pod] => kubelet::relay(&link, request, "portForward", (namespace, pod), None).await,
         ["apis", "metrics.k8s.io", "v1beta1", ref rest @ ..] => metrics::answer(&link, rest, &query).await,
-        _ => server::failure(404, "a tenant's nodes serve only logs, exec, attach and port-forward"),
+        _ => server::failure(404, "a tenant's nodes serve only logs, exec, attach, port-forward and statistics"),
     }
 }

@@ -15,7 +15,7 @@ use crate::selector::Selector;
 /// Where a syncer serves the tenant's API server.
 pub const SYNCER_PORT: u16 = 10250;
 /// Where a syncer serves the tenant's pods, behind each mirrored node's ClusterIP.
-pub const SCRAPE_PORT: u16 = 10251;
+pub const SCRAPE_PORT: u16 = 10252;
 /// Where the tenant's API server listens in its pod.
 pub const API_PORT: u16 = 6443;
 /// The oldest minor version of Kubernetes that a tenant can run.

@@ -19,8 +19,7 @@ async fn until_shows_only(api: &Api, prefix: &str, own: &Value, hidden: &[&str])
         eventually(&format!("{prefix}{route} has the tenant's own"), async || {
             let reply = api.get_path(&format!("{prefix}{route}")).await?;
             let text = reply.as_str().map_or_else(|| reply.to_string(), str::to_owned);
-            // `/pods` has whole pods as the tenant's API shows them, and those may name Sublet.
-            for word in hidden.iter().filter(|word| route != "/pods" || !word.starts_with("sublet-")) {
+            for word in hidden {
                 assert!(!text.contains(word), "{route} has {word}: {text}");
             }
             let wanted = if names_pod { vec![own.namespace(), own.name()] } else { vec![] };
@@ -37,7 +36,8 @@ async fn until_shows_only(api: &Api, prefix: &str, own: &Value, hidden: &[&str])
 fn scraper(forward: &Forward, address: &str, token: &str) -> Result<Api> {
     let mut config = kube::Config::new(format!("https://{}", forward.address).parse()?);
     (config.accept_invalid_certs, config.root_cert) = (true, Some(Vec::new()));
-    config.headers.extend([(HOST, address.parse()?), (AUTHORIZATION, format!("Bearer {}", token.trim()).parse()?)]);
+    config.headers.push((HOST, address.parse()?));
+    config.headers.push((AUTHORIZATION, format!("Bearer {}", token.trim()).parse()?));
     Ok(Api::new(config)?)
 }
 
@@ -55,9 +55,11 @@ async fn a_node_reports_to_each_tenant_its_own_pods_and_nothing_else() -> Result
     let (other, _) = tokio::try_join!(beside.run("other-pod", probed.clone()), outside.run("host-pod", probed))?;
 
     let (proxy, copy) = (NODE.at("", node).part("proxy").path(), tenant.copy(POD, &own).await?);
-    let hidden = ["other-pod", "host-pod", "sublet-", copy.name(), copy.uid()];
+    let hidden = ["other-pod", "host-pod", tenant.id.as_str(), neighbour.id.as_str(), copy.name(), copy.uid()];
     until_shows_only(&tenant.api, &proxy, &own, &hidden).await?;
-    until_shows_only(&neighbour.api, &proxy, &other, &["own-pod", "host-pod", "sublet-"]).await?;
+    let others_copy = neighbour.copy(POD, &other).await?;
+    let foreign = [space.name.as_str(), outside.name.as_str(), tenant.id.as_str(), others_copy.name()];
+    until_shows_only(&neighbour.api, &proxy, &other, &foreign).await?;
 
     let real = tenant.host.get(&NODE.at("", node)).await?;
     let is_ahead = |mirror: &Value| mirror.items("status.addresses").get(1) == real.items("status.addresses").first();

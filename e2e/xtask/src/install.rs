@@ -29,6 +29,7 @@ pub fn install(host: &Host, Reference { repository, tag }: &Reference) -> Result
         helm.arg("--values").arg(values);
     }
     if host.is_local() {
+        helm.arg("--set=operator.kubeletInsecureTLS=true");
         helm.arg("--set-json").arg(format!("defaultClass.spec={}", local_class(host)?));
     }
     if let Err(error) = helm.read() {

@@ -48,6 +48,7 @@ mod sharing;
 mod skew;
 mod sleep;
 mod snapshots;
+mod statistics;
 mod store;
 mod streams;
 mod support;

@@ -180,7 +180,7 @@ async fn the_syncer_serves_only_the_api_server_and_only_the_tenants_pods() -> Re
         Ok(())
     })
     .await?;
-    for path in [logs(&beside.name), "/pods".to_owned()] {
+    for path in [logs(&beside.name), "/configz".to_owned()] {
         let error = tenant.api.get_path(&format!("{node}{path}")).await.unwrap_err();
         assert!(matches!(error.code(), Some(403 | 404)), "{path}: {error}");
     }

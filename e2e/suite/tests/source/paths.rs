@@ -24,6 +24,8 @@ const OF_CRDS: &str = "controllerName parentRef parentRefs parents spec.from spe
 const OF_OTHERS: &str = "extra omitStages requestURI stageTimestamp userAgent verb object object.deleteOptions \
     object.metadata.generation oldObject oldObject.metadata.generation gitVersion namespaced error.message permType \
     count_only limit password \
+    network network.interfaces node podRef podRef.name podRef.namespace pods pvcRef pvcRef.name pvcRef.namespace volume \
+    resourceAttributes status.allowed status.authenticated status.user status.user.username user \
     result result.blob api_address current hostNamespace owner owner.uid placement protocols renewSeconds apiserver.crt ca.crt \
     callers.crt data.content data.report encryption.json encryption.key kubeconfig metadata.";
 

@@ -27,6 +27,15 @@ metadata:
     app.kubernetes.io/name: sublet
     app.kubernetes.io/component: operator
 ---
+# Source: sublet/templates/rbac-statistics.yaml
+# The operator reads kubelets as this ServiceAccount, so that no node sees the operator's own token.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: sublet-kubelet-reader
+  namespace: sublet-system
+automountServiceAccountToken: false
+---
 # Source: sublet/templates/crds.yaml
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -2317,6 +2326,11 @@ spec:
               nodes:
                 description: The nodes that the tenant sees and uses.
                 properties:
+                  kubeletAddresses:
+                    description: |-
+                      Lets pods scrape the kubelets directly, as metrics-server does. Each mirrored node gets a ClusterIP of the
+                      host's as its first `InternalIP`, before its real one.
+                    type: boolean
                   ownNodes:
                     description: Runs kube-scheduler and the node lifecycle controller
                       for the nodes that the tenant registers itself.
@@ -2866,6 +2880,14 @@ rules:
   # For tenants whose time to live is over.
   - {apiGroups: [sublet.dev], resources: [virtualclusters], verbs: [delete]}
 ---
+# Source: sublet/templates/rbac-statistics.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sublet-kubelet-reader
+rules:
+  - {apiGroups: [""], resources: [nodes/metrics, nodes/stats], verbs: [get]}
+---
 # Source: sublet/templates/rbac-syncer.yaml
 # What every syncer reads of the host as a whole.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -3035,12 +3057,41 @@ subjects:
   - {kind: ServiceAccount, name: sublet, namespace: sublet-system}
 
 ---
+# Source: sublet/templates/rbac-statistics.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sublet-kubelet-reader
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sublet-kubelet-reader}
+subjects:
+  - {kind: ServiceAccount, name: sublet-kubelet-reader, namespace: sublet-system}
+---
 # Source: sublet/templates/rbac-upgrades.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: sublet-upgrades
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sublet-upgrades}
+subjects:
+  - {kind: ServiceAccount, name: sublet, namespace: sublet-system}
+
+---
+# Source: sublet/templates/rbac-statistics.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: sublet-kubelet-reader
+  namespace: sublet-system
+rules:
+  - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [sublet-kubelet-reader], verbs: [create]}
+---
+# Source: sublet/templates/rbac-statistics.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: sublet-kubelet-reader
+  namespace: sublet-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: sublet-kubelet-reader}
 subjects:
   - {kind: ServiceAccount, name: sublet, namespace: sublet-system}
 

@@ -770,6 +770,11 @@ spec:
               nodes:
                 description: The nodes that the tenant sees and uses.
                 properties:
+                  kubeletAddresses:
+                    description: |-
+                      Lets pods scrape the kubelets directly, as metrics-server does. Each mirrored node gets a ClusterIP of the
+                      host's as its first `InternalIP`, before its real one.
+                    type: boolean
                   ownNodes:
                     description: >-
                       Runs kube-scheduler and the node lifecycle controller for the nodes that the

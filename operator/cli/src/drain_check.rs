@@ -26,7 +26,7 @@ pub struct Arguments {
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {
     let (api, node) = (&host.api, &arguments.node);
-    api.get(&NODE.at("", node)).await?.with_context(|| format!("the host has no node {node}"))?;
+    let found = api.get(&NODE.at("", node)).await?.with_context(|| format!("the host has no node {node}"))?;
     let ours = Filter::labels(names::TENANT);
     let (copies, mirrors, namespaces) =
         tokio::try_join!(copies_on(api, node, ""), api.list(PDB, "", ours), api.list(NAMESPACE, "", ours))?;
@@ -39,7 +39,7 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {
         for copy in within(&copies) {
             let pod = original_key(&copy).unwrap_or_default().to_string();
             let cluster = namespace.annotation(names::CLUSTER);
-            let hold = drain::hold(&copy, &mirrors, Timestamp::now());
+            let hold = drain::hold_on(&found, &copy, &mirrors, Timestamp::now());
             holds.extend(
                 hold.map(
                     |hold| json!({"cluster": cluster, "pod": pod, "reason": hold.reason, "message": hold.message}),

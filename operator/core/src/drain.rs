@@ -13,8 +13,9 @@ use crate::names;
 use crate::sync::copy::original_key;
 use crate::workload;
 
+const KARPENTER_TAINT: &str = "karpenter.sh/disrupted";
 /// Karpenter and the cluster autoscaler taint a node where kubectl would cordon it.
-const DRAIN_TAINTS: [&str; 2] = ["karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler"];
+const DRAIN_TAINTS: [&str; 2] = [KARPENTER_TAINT, "ToBeDeletedByClusterAutoscaler"];
 /// Label on a copy that has blocked the drain of its node.
 pub const HELD: &str = "sublet.dev/held";
 /// Annotation on such a copy: since when.
@@ -37,8 +38,19 @@ pub fn is_draining(node: &Value) -> bool {
         || node.items("spec.taints").iter().any(|taint| DRAIN_TAINTS.contains(&taint.text("key")))
 }
 
-/// What would stop a drain from removing a copy now, according to the mirrors of its tenant's PDBs.
+/// Unlike kubectl, Karpenter waits for the pods of DaemonSets too, unless they tolerate its taint.
+fn awaits_daemon(node: &Value, copy: &Value) -> bool {
+    let repels = |taint: &Value| taint["key"] == KARPENTER_TAINT && !workload::tolerates(&copy["spec"], taint);
+    node.items("spec.taints").iter().any(repels)
+}
+
+/// What would stop `kubectl drain` from removing a copy now, according to the mirrors of its tenant's PDBs.
 pub fn hold(copy: &Value, mirrors: &[Value], now: Timestamp) -> Option<Hold> {
+    hold_on(&Value::Null, copy, mirrors, now)
+}
+
+/// [`hold`], for whichever program drains the copy's node.
+pub fn hold_on(node: &Value, copy: &Value, mirrors: &[Value], now: Timestamp) -> Option<Hold> {
     let held = |reason, message| Some(Hold { reason, message });
     if copy.is_terminating() {
         let grace = copy.int("metadata.deletionGracePeriodSeconds").unwrap_or_default();
@@ -49,7 +61,8 @@ pub fn hold(copy: &Value, mirrors: &[Value], now: Timestamp) -> Option<Hold> {
             message: format!("it is stopping, with a grace period of {grace} s"),
         });
     }
-    if workload::is_finished(copy) || workload::is_daemon(copy) && copy.annotation(REFUSAL).is_none() {
+    let is_skipped = workload::is_daemon(copy) && copy.annotation(REFUSAL).is_none() && !awaits_daemon(node, copy);
+    if workload::is_finished(copy) || is_skipped {
         return None;
     }
     let covering: Vec<_> = mirrors.iter().filter(|mirror| pdb::covers(mirror, copy)).collect();
@@ -151,5 +164,29 @@ mod tests {
             let copy = json!({"metadata": {"deletionGracePeriodSeconds": grace, "deletionTimestamp": after(grace)}});
             assert_eq!(hold(&copy, &[], after(elapsed)).is_some(), holds, "{elapsed} s into {grace} s");
         }
+    }
+
+    #[test]
+    fn a_daemon_pod_is_a_hold_only_where_karpenter_waits_for_it() {
+        let tainted = |key: &str| json!({"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}});
+        let reason = |node: &Value, copy: &Value, mirrors: &[Value]| {
+            hold_on(node, copy, mirrors, Timestamp::UNIX_EPOCH).map(|hold| hold.reason)
+        };
+        let [karpenter, autoscaler] = DRAIN_TAINTS.map(tainted);
+        let closed = [json!({"spec": {"selector": {}, "minAvailable": 1}, "status": {"disruptionsAllowed": 0}})];
+        let mut daemon = json!({
+            "metadata": {"ownerReferences": [{"kind": "DaemonSet", "controller": true}]},
+            "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        assert_eq!(reason(&karpenter, &daemon, &[]), None);
+        assert_eq!(reason(&karpenter, &daemon, &closed), Some(HoldReason::Budget));
+
+        daemon.set_annotation(DO_NOT_DISRUPT, "true");
+        assert_eq!(reason(&karpenter, &daemon, &[]), Some(HoldReason::Annotation));
+        for node in [autoscaler, json!({"spec": {"unschedulable": true}})] {
+            assert_eq!(reason(&node, &daemon, &closed), None);
+        }
+        daemon.set("spec.tolerations", json!([{"operator": "Exists"}]));
+        assert_eq!(reason(&karpenter, &daemon, &closed), None);
     }
 }

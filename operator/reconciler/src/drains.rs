@@ -103,7 +103,8 @@ async fn examine(
 ) -> Result<Option<DrainHold>> {
     let (applier, now, address) = (&controller.applier, Timestamp::now(), POD.of(copy));
     let mirrors = applier.store.list_json(PDB, copy.namespace());
-    let Some(Hold { reason, message }) = drain::hold(copy, &mirrors, now) else { return Ok(None) };
+    let node = applier.store.json(&NODE.at("", node_name(copy))).unwrap_or_default();
+    let Some(Hold { reason, message }) = drain::hold_on(&node, copy, &mirrors, now) else { return Ok(None) };
     let deadline = drain::deadline(copy, applier.store.drain_limit(cluster), now);
     let is_overdue = copy.label(names::OVERDUE).is_some();
     // On a node too busy to stop pods in time, every copy is late. Without a limit, none needs to be timed.

@@ -95,7 +95,10 @@ impl Controller {
         if plan.report.is_some() {
             metrics::set_expiries(key, if observed.exists { first_expiries(&observed) } else { [None; 2] });
             let lacks_label = |name: &String| {
-                store.get::<Node>(&Key::new("", name)).is_some_and(|node| node.label(names::NODE).is_none())
+                let wanted = names::label_value(name);
+                store
+                    .get::<Node>(&Key::new("", name))
+                    .is_some_and(|node| node.label(names::NODE) != Some(wanted.as_str()))
             };
             if observed.report.altered_nodes.iter().flatten().any(lacks_label) {
                 store.enqueue(WorkItem::NodeLabels, 1);

@@ -100,6 +100,9 @@ pub(super) fn narrow(spec: &Value, selection: &Selector, altered: &[Altered]) ->
         !node.shadowed && !kept_off && selects(spec, &node.name, &node.labels)
     };
     let is_excluded = |node: &Altered| on_host(node) && !in_tenant(node);
+    // The operator labels a node only a moment after the tenant has changed it. Until then the label is missing, or has
+    // the random value that Karpenter gives a node which it adds for a pod with this affinity.
+    let is_labelled = |node: &Altered| node.host_labels[names::NODE] == label_value(&node.name);
     let excluded = among(Operator::NotIn, &is_excluded);
     let included = among(Operator::In, &|node| in_tenant(node) && !on_host(node));
 
@@ -114,8 +117,7 @@ pub(super) fn narrow(spec: &Value, selection: &Selector, altered: &[Altered]) ->
     }
     for term in &mut terms {
         added.0.iter().for_each(|requirement| term.push("matchExpressions", json!(requirement)));
-        // The operator labels a node only a moment after the tenant has changed it.
-        for node in altered.iter().filter(|node| is_excluded(node) && node.host_labels[names::NODE].is_null()) {
+        for node in altered.iter().filter(|node| is_excluded(node) && !is_labelled(node)) {
             term.push("matchFields", json!({"key": "metadata.name", "operator": "NotIn", "values": [node.name]}));
         }
     }

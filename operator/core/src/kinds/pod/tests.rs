@@ -431,6 +431,18 @@ fn a_phase_that_is_put_back_gets_an_event() {
     assert!(scene.world.plan(&kind(), &scene.pod.key).events[0].text("message").contains("status.phase"));
 }
 
+#[test]
+fn a_cordon_holds_whatever_label_the_node_has_and_needs_no_field_once_the_label_is_right() {
+    for (label, needs_field) in [(None, true), (Some("3038458432867313744"), true), (Some("node1"), false)] {
+        let labels = label.map_or_else(|| json!({}), |label| json!({names::NODE: label}));
+        let taints = vec![json!({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"})];
+        let node = Altered { name: "node1".into(), host_labels: labels.clone(), labels, taints, ..Altered::default() };
+        let placement = narrow(&json!({}), &Selector::default(), std::slice::from_ref(&node));
+        assert!(!selects(&placement, &node.name, &node.host_labels), "{label:?} passes {placement}");
+        assert_eq!(placement.to_string().contains("matchFields"), needs_field, "{placement}");
+    }
+}
+
 fn altered(index: usize) -> impl Strategy<Value = Altered> {
     (labels(), labels(), any::<bool>()).prop_map(move |(mut host_labels, added, tainted)| {
         let name = format!("node{index}");

@@ -84,7 +84,7 @@ impl<'a> Programs<'a> {
     pub async fn uninstall(&self, host: &Cluster) -> Result<()> {
         let mut left: Vec<_> = nodes(host).await?.iter().map(|node| NODE.of(node)).collect();
         if host.api.get(&DEFINITION.at("", "nodeclaims.karpenter.sh")).await?.is_some() {
-            let claims = host.api.list(NODE_CLAIM, "", Filter::labels("")).await?;
+            let claims = host.api.list(NODE_CLAIM, "", Filter::ALL).await?;
             left.extend(claims.iter().map(|claim| NODE_CLAIM.of(claim)));
         }
         for address in left {

@@ -22,9 +22,9 @@ use crate::{Cluster, Space, Tenant, eventually, fake_node, pod};
 const NODE_POOL: Resource = Resource::new("karpenter.sh/v1", "NodePool", "nodepools");
 const NODE_CLASS: Resource = Resource::new("karpenter.kwok.sh/v1alpha1", "KWOKNodeClass", "kwoknodeclasses");
 const POOL: &str = "e2e";
-/// Has room for one pod, and wastes nearly half of its CPU.
-const SMALL: &str = "c-2x-amd64-linux";
-/// Has room for three pods, at the price of two small nodes.
+/// Has room for one pod.
+const SMALL: &str = "m-2x-amd64-linux";
+/// Has room for three pods. It costs less than two small nodes, or Karpenter would not go on to try three.
 const MEDIUM: &str = "c-4x-amd64-linux";
 /// Has room for all seven, so that Karpenter would move them at once if nothing protected them.
 const LARGE: &str = "c-8x-amd64-linux";
@@ -131,7 +131,14 @@ async fn provision(tenant: &Tenant, space: &Space) -> Result<()> {
     let (took, count) = (began.elapsed(), 2 * REPLICAS + 1);
     let affinity = tenant.copy(POD, &pods[0]).await?.at("spec.affinity").to_string();
     ensure!(affinity.contains(names::NODE), "the tenant's cordon is not in a copy's affinity: {affinity}");
-    cordon(tenant, first, false).await?;
+    // Karpenter has met that affinity with a random value, which must not pass for the operator's label.
+    let second = pods[0].text("spec.nodeName");
+    cordon(tenant, second, true).await?;
+    let is_labelled = |node: &Value| node.label(names::NODE) == Some(names::label_value(second).as_str());
+    tenant.host.until(&NODE.at("", second), "is labelled with its name", is_labelled).await?;
+    for node in [first, second] {
+        cordon(tenant, node, false).await?;
+    }
     until_nodes(tenant, count).await?;
     space.ready_pods(&format!("app={DAEMON}"), count).await?;
     println!("Karpenter added {count} nodes. Two Deployments were Ready on them after {took:.0?}");
@@ -144,7 +151,7 @@ async fn leave_protected_pods(tenant: &Tenant, space: &Space) -> Result<()> {
     let protected = space.ready_pods(&format!("app in ({APP},{ANNOTATED})"), REPLICAS + 1).await?;
     until_allows(tenant, space, 0).await?;
     eventually("Karpenter takes every node for consolidatable", async || {
-        let claims = host.api.list(NODE_CLAIM, "", Filter::labels("")).await?;
+        let claims = host.api.list(NODE_CLAIM, "", Filter::ALL).await?;
         let waiting = claims.iter().filter(|claim| !claim.is_condition_true("Consolidatable")).count();
         ensure!(waiting == 0, "{waiting} are not");
         Ok(())

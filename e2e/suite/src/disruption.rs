@@ -208,11 +208,19 @@ impl Tally {
 
 impl Watcher {
     pub fn new(tenant: &Tenant, space: &Space) -> Self {
+        Self::on(&tenant.host, &tenant.id, &format!("{APP_LABEL},{}={}", names::NAMESPACE, space.name))
+    }
+
+    /// Follows the pods themselves, for as long as the tenant's API stays up.
+    pub fn in_tenant(space: &Space) -> Self {
+        Self::on(&space.cluster, &space.name, APP_LABEL)
+    }
+
+    fn on(cluster: &Cluster, namespace: &str, labels: &str) -> Self {
         let tally = Arc::new(Mutex::new(Tally::default()));
         let shared = tally.clone();
         let listener = Box::new(move |notice: Notice<'_>| shared.lock().note(notice));
-        let labels = format!("{APP_LABEL},{}={}", names::NAMESPACE, space.name);
-        Self { api: tenant.host.api.clone(), cache: Cache::new(POD, &tenant.id, &labels, Keep::Whole, listener), tally }
+        Self { api: cluster.api.clone(), cache: Cache::new(POD, namespace, labels, Keep::Whole, listener), tally }
     }
 
     /// Watches from before `work` starts until it ends.

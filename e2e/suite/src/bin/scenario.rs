@@ -15,6 +15,8 @@ enum Scenario {
     CloudnativePg { loaded: String },
     /// Has Flux create a tenant and deploy into it.
     Flux { loaded: String },
+    /// Has Karpenter add, consolidate and remove nodes under a tenant's pods.
+    Karpenter { loaded: String },
     /// Compares the series of kube-state-metrics in a tenant with the tenant's objects and the host's.
     KubeStateMetrics { loaded: String },
     /// Has Kueue queue, place and preempt a tenant's Jobs and pods.
@@ -40,6 +42,7 @@ async fn main() -> Result<()> {
         Scenario::CloudnativePg { loaded } => Box::pin(programs::cloudnative_pg::run(&loaded)).await,
         Scenario::KubeStateMetrics { loaded } => Box::pin(programs::kube_state_metrics::run(&loaded)).await,
         Scenario::Kueue { loaded } => Box::pin(programs::kueue::run(&loaded)).await,
+        Scenario::Karpenter { loaded } => Box::pin(programs::karpenter::run(&loaded)).await,
         Scenario::Flux { loaded } => Box::pin(programs::flux::run(&loaded)).await,
         Scenario::MetricsServer { loaded } => Box::pin(programs::metrics_server::run(&loaded)).await,
         Scenario::VirtualKubelet { loaded } => Box::pin(programs::virtual_kubelet::run(&loaded)).await,

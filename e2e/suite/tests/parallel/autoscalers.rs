@@ -1,4 +1,4 @@
-//! Karpenter and the cluster autoscaler cannot run on the local host, so these test the objects that they read.
+//! The objects that Karpenter and the cluster autoscaler read. `cargo xtask interop programs` runs Karpenter itself.
 
 use sublet_e2e::disruption::{APP, APP_LABEL, GUARD, idle, pinned, protect, until_allows};
 use sublet_e2e::nodes::NODES;

@@ -68,6 +68,10 @@ fn tidy(properties: &mut Value) {
         let Some(property) = property.as_object_mut() else { continue };
         property.remove("default");
         property.remove("nullable");
+        // The API server does not know this format, and warns whoever applies it.
+        if property.get("format").is_some_and(|format| format == "uint32") {
+            property.insert("format".into(), json!("int64"));
+        }
         if let Some(nested) = property.get_mut("properties") {
             tidy(nested);
         }
@@ -85,6 +89,13 @@ mod tests {
     fn definitions_fit_the_annotation_of_a_client_side_apply() {
         for definition in definitions() {
             assert!(definition.to_string().len() < 200_000);
+        }
+    }
+
+    #[test]
+    fn definitions_have_no_format_that_the_api_server_warns_of() {
+        for definition in definitions() {
+            assert!(!definition.to_string().contains(r#""format":"uint"#), "{}", definition["metadata"]);
         }
     }
 

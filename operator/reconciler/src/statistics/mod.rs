@@ -4,12 +4,13 @@ mod kubelet;
 
 use std::collections::HashMap;
 use std::future::ready;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use futures::future::{BoxFuture, Shared};
-use futures::{FutureExt, stream};
+use futures::{FutureExt, Stream, stream};
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use k8s_openapi::api::core::v1::Secret;
@@ -21,7 +22,7 @@ use sublet_runtime::api::Api;
 use sublet_runtime::lines;
 use sublet_runtime::server::{self, Request, Response};
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
 use self::kubelet::Kubelets;
@@ -32,6 +33,8 @@ use crate::store::Store;
 /// How long one read, or its failure, answers every tenant. metrics-server needs new figures every 15 s.
 const INTERVAL: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(15);
+/// How long a syncer may take over its reply.
+const REPLY_DEADLINE: Duration = Duration::from_secs(30);
 const READS_AT_ONCE: usize = 8;
 /// The bytes of all shares that are held.
 const MEMORY: usize = 256 << 20;
@@ -70,10 +73,7 @@ impl Statistics {
         let Some(held) = self.reading(node, route).await else {
             return server::failure(502, "cannot read the kubelet");
         };
-        let runs = stream::unfold(0, move |position| {
-            ready(held.shares.run_from(position, &id).map(|(run, after)| (Ok(run.to_owned()), after)))
-        });
-        lines::reply("text/plain", runs)
+        lines::reply("text/plain", runs(held, id))
     }
 
     fn is_syncer(&self, id: &str, headers: &HeaderMap) -> bool {
@@ -115,6 +115,21 @@ impl Statistics {
     }
 }
 
+/// One tenant's share. The stream does not own it, or a scraper that stops reading would keep memory from all others.
+fn runs(held: Arc<Held>, id: String) -> impl Stream<Item = io::Result<String>> + Send + 'static {
+    let lent = Arc::downgrade(&held);
+    let (in_use, dropped) = oneshot::channel::<()>();
+    tokio::spawn(async move {
+        let _ = timeout(REPLY_DEADLINE, dropped).await;
+        drop(held);
+    });
+    stream::try_unfold((0_usize, in_use), move |(position, in_use)| {
+        let Some(held) = lent.upgrade() else { return ready(Err(io::Error::from(io::ErrorKind::TimedOut))) };
+        let next = held.shares.run_from(position, &id).map(|(run, after)| (run.to_owned(), (after, in_use)));
+        ready(Ok(next))
+    })
+}
+
 /// The tenant, the node and the route.
 fn parse(path: &str) -> Option<(String, String, Route)> {
     let (id, rest) = path.strip_prefix(OPERATOR_PATH)?.split_once('/')?;
@@ -124,7 +139,27 @@ fn parse(path: &str) -> Option<(String, String, Route)> {
 
 #[cfg(test)]
 mod tests {
+    use futures::StreamExt;
+
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_reply_frees_its_memory_when_it_ends_or_is_not_read() {
+        let memory = Arc::new(Semaphore::new(1));
+        let reply = |permit: OwnedSemaphorePermit| {
+            let mut shares = Shares::default();
+            shares.add("machine_cpu_cores 2");
+            runs(Arc::new(Held { shares, _memory: permit }), "sublet-a".to_owned()).boxed()
+        };
+        let mut read = reply(memory.clone().acquire_owned().await.unwrap());
+        assert_eq!(read.next().await.unwrap().unwrap(), "machine_cpu_cores 2\n");
+        assert!(read.next().await.is_none());
+
+        let freed = timeout(REPLY_DEADLINE / 2, memory.clone().acquire_owned()).await.unwrap().unwrap();
+        let mut stalled = reply(freed);
+        assert!(timeout(REPLY_DEADLINE * 2, memory.acquire()).await.is_ok());
+        assert!(stalled.next().await.unwrap().is_err());
+    }
 
     #[test]
     fn a_syncer_can_ask_only_for_the_routes_with_statistics() {

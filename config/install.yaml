@@ -379,7 +379,7 @@ spec:
                     description: |-
                       How long a certificate lasts. It is renewed with a third of that left, which restarts the control plane.
                       Default: 31536000, a year.
-                    format: uint32
+                    format: int64
                     maximum: 315360000
                     minimum: 30
                     type: integer
@@ -387,7 +387,7 @@ spec:
                     description: |-
                       How long a replaced CA or service-account key is still accepted. Pods need some minutes to see their new tokens.
                       Default: 86400, a day.
-                    format: uint32
+                    format: int64
                     maximum: 315360000
                     minimum: 1
                     type: integer
@@ -596,14 +596,14 @@ spec:
                     description: |-
                       How long a tenant's pod may stay on a cordoned node before its PodDisruptionBudgets, webhooks, grace period and
                       autoscaler annotations stop protecting it. Default: no limit, as on a plain cluster.
-                    format: uint32
+                    format: int64
                     minimum: 0
                     type: integer
                   unreachableGraceSeconds:
                     description: |-
                       How long evictions of pods that a PodDisruptionBudget (PDB) covers are refused while the tenant cannot evaluate
                       them. After that, the PDB's mirror on the host decides. Default: 30.
-                    format: uint32
+                    format: int64
                     minimum: 0
                     type: integer
                 type: object
@@ -653,7 +653,7 @@ spec:
                   port:
                     description: 'The port at which clients reach the hostnames in
                       `domain`. Default: 443.'
-                    format: uint32
+                    format: int64
                     maximum: 65535
                     minimum: 1
                     type: integer
@@ -734,7 +734,7 @@ spec:
                   objects:
                     description: 'How many objects of one kind a tenant may have on
                       the host. Default: 20000.'
-                    format: uint32
+                    format: int64
                     minimum: 20
                     type: integer
                   podBurst:
@@ -742,14 +742,14 @@ spec:
                       How many pods a tenant may queue at the host's scheduler at once, where other tenants' pods wait behind them.
                       The allowance refills over ten minutes. Beyond it, pods are created on the host only as fast as the scheduler
                       processes them. Default: 1000.
-                    format: uint32
+                    format: int64
                     minimum: 0
                     type: integer
                   requestsPerSecond:
                     description: |-
                       How many requests a second a syncer makes of the host, on average over 20 seconds. A write counts once more
                       for every 8 KiB of its object. Default: 200.
-                    format: uint32
+                    format: int64
                     maximum: 100000
                     minimum: 5
                     type: integer
@@ -764,7 +764,7 @@ spec:
               maxTenantsPerNamespace:
                 description: 'How many VirtualClusters of this class one namespace
                   may have. The oldest run. Default: no limit.'
-                format: uint32
+                format: int64
                 minimum: 0
                 type: integer
               monitoring:
@@ -1267,13 +1267,13 @@ spec:
                 properties:
                   defaultSeconds:
                     description: 'For tenants that set no `ttlSeconds`. Default: `maxSeconds`.'
-                    format: uint32
+                    format: int64
                     minimum: 1
                     type: integer
                   maxSeconds:
                     description: 'The most that a tenant may ask for. Default: no
                       limit.'
-                    format: uint32
+                    format: int64
                     minimum: 1
                     type: integer
                 type: object
@@ -1841,7 +1841,7 @@ spec:
                   keep:
                     description: 'How many scheduled backups to keep. Older ones are
                       deleted, with their files. Default: 7.'
-                    format: uint32
+                    format: int64
                     maximum: 1000
                     minimum: 1
                     type: integer
@@ -1970,7 +1970,7 @@ spec:
                       fromMember:
                         description: Recovers an etcd that has lost its quorum, from
                           the member with this ordinal. The others' data is discarded.
-                        format: uint32
+                        format: int64
                         maximum: 2
                         minimum: 0
                         type: integer
@@ -2055,7 +2055,7 @@ spec:
                       authority:
                         description: 'The generation of the CAs. Raise it to replace
                           them, and so revoke every client certificate. Default: none.'
-                        format: uint32
+                        format: int64
                         maximum: 1000000000
                         minimum: 1
                         type: integer
@@ -2063,7 +2063,7 @@ spec:
                         description: |-
                           The generation of the key that encrypts Secrets in etcd. Raise it to replace the key, and rewrite every Secret
                           with the new one. Default: none.
-                        format: uint32
+                        format: int64
                         maximum: 1000000000
                         minimum: 1
                         type: integer
@@ -2071,7 +2071,7 @@ spec:
                         description: |-
                           The generation of the key that signs service-account tokens. Raise it to replace the key, and so revoke every
                           token. Default: none.
-                        format: uint32
+                        format: int64
                         maximum: 1000000000
                         minimum: 1
                         type: integer
@@ -2099,7 +2099,7 @@ spec:
                   replicas:
                     description: '1, or 3 for a tenant that survives the loss of a
                       node or a PV. It can change either way. Default: 1.'
-                    format: uint32
+                    format: int64
                     minimum: 0
                     type: integer
                     x-kubernetes-validations:
@@ -2381,7 +2381,7 @@ spec:
                     description: |-
                       Sleeps after this long with no request by a user. Setting or removing it restarts the API server.
                       Default: never.
-                    format: uint32
+                    format: int64
                     minimum: 30
                     type: integer
                   schedule:
@@ -2494,7 +2494,7 @@ spec:
               ttlSeconds:
                 description: 'Deletes the tenant, with its data, this long after its
                   creation. Default: the class''s, or never.'
-                format: uint32
+                format: int64
                 minimum: 1
                 type: integer
               version:

@@ -74,7 +74,7 @@ spec:
                     description: |-
                       How long a certificate lasts. It is renewed with a third of that left, which restarts the control plane.
                       Default: 31536000, a year.
-                    format: uint32
+                    format: int64
                     maximum: 315360000.0
                     minimum: 30.0
                     type: integer
@@ -82,7 +82,7 @@ spec:
                     description: |-
                       How long a replaced CA or service-account key is still accepted. Pods need some minutes to see their new tokens.
                       Default: 86400, a day.
-                    format: uint32
+                    format: int64
                     maximum: 315360000.0
                     minimum: 1.0
                     type: integer
@@ -282,14 +282,14 @@ spec:
                     description: |-
                       How long a tenant's pod may stay on a cordoned node before its PodDisruptionBudgets, webhooks, grace period and
                       autoscaler annotations stop protecting it. Default: no limit, as on a plain cluster.
-                    format: uint32
+                    format: int64
                     minimum: 0.0
                     type: integer
                   unreachableGraceSeconds:
                     description: |-
                       How long evictions of pods that a PodDisruptionBudget (PDB) covers are refused while the tenant cannot evaluate
                       them. After that, the PDB's mirror on the host decides. Default: 30.
-                    format: uint32
+                    format: int64
                     minimum: 0.0
                     type: integer
                 type: object
@@ -333,7 +333,7 @@ spec:
                     type: string
                   port:
                     description: "The port at which clients reach the hostnames in `domain`. Default: 443."
-                    format: uint32
+                    format: int64
                     maximum: 65535.0
                     minimum: 1.0
                     type: integer
@@ -405,7 +405,7 @@ spec:
                     x-kubernetes-int-or-string: true
                   objects:
                     description: "How many objects of one kind a tenant may have on the host. Default: 20000."
-                    format: uint32
+                    format: int64
                     minimum: 20.0
                     type: integer
                   podBurst:
@@ -413,14 +413,14 @@ spec:
                       How many pods a tenant may queue at the host's scheduler at once, where other tenants' pods wait behind them.
                       The allowance refills over ten minutes. Beyond it, pods are created on the host only as fast as the scheduler
                       processes them. Default: 1000.
-                    format: uint32
+                    format: int64
                     minimum: 0.0
                     type: integer
                   requestsPerSecond:
                     description: |-
                       How many requests a second a syncer makes of the host, on average over 20 seconds. A write counts once more
                       for every 8 KiB of its object. Default: 200.
-                    format: uint32
+                    format: int64
                     maximum: 100000.0
                     minimum: 5.0
                     type: integer
@@ -434,7 +434,7 @@ spec:
                 type: object
               maxTenantsPerNamespace:
                 description: "How many VirtualClusters of this class one namespace may have. The oldest run. Default: no limit."
-                format: uint32
+                format: int64
                 minimum: 0.0
                 type: integer
               monitoring:
@@ -910,12 +910,12 @@ spec:
                 properties:
                   defaultSeconds:
                     description: "For tenants that set no `ttlSeconds`. Default: `maxSeconds`."
-                    format: uint32
+                    format: int64
                     minimum: 1.0
                     type: integer
                   maxSeconds:
                     description: "The most that a tenant may ask for. Default: no limit."
-                    format: uint32
+                    format: int64
                     minimum: 1.0
                     type: integer
                 type: object

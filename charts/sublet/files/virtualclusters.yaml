@@ -310,7 +310,7 @@ spec:
                         self.?azure.?credentialsSecretName.hasValue()
                   keep:
                     description: "How many scheduled backups to keep. Older ones are deleted, with their files. Default: 7."
-                    format: uint32
+                    format: int64
                     maximum: 1000.0
                     minimum: 1.0
                     type: integer
@@ -434,7 +434,7 @@ spec:
                         description: >-
                           Recovers an etcd that has lost its quorum, from the member with this ordinal.
                           The others' data is discarded.
-                        format: uint32
+                        format: int64
                         maximum: 2.0
                         minimum: 0.0
                         type: integer
@@ -511,7 +511,7 @@ spec:
                     properties:
                       authority:
                         description: "The generation of the CAs. Raise it to replace them, and so revoke every client certificate. Default: none."
-                        format: uint32
+                        format: int64
                         maximum: 1000000000.0
                         minimum: 1.0
                         type: integer
@@ -519,7 +519,7 @@ spec:
                         description: |-
                           The generation of the key that encrypts Secrets in etcd. Raise it to replace the key, and rewrite every Secret
                           with the new one. Default: none.
-                        format: uint32
+                        format: int64
                         maximum: 1000000000.0
                         minimum: 1.0
                         type: integer
@@ -527,7 +527,7 @@ spec:
                         description: |-
                           The generation of the key that signs service-account tokens. Raise it to replace the key, and so revoke every
                           token. Default: none.
-                        format: uint32
+                        format: int64
                         maximum: 1000000000.0
                         minimum: 1.0
                         type: integer
@@ -552,7 +552,7 @@ spec:
                     type: string
                   replicas:
                     description: "1, or 3 for a tenant that survives the loss of a node or a PV. It can change either way. Default: 1."
-                    format: uint32
+                    format: int64
                     minimum: 0.0
                     type: integer
                     x-kubernetes-validations:
@@ -825,7 +825,7 @@ spec:
                     description: |-
                       Sleeps after this long with no request by a user. Setting or removing it restarts the API server.
                       Default: never.
-                    format: uint32
+                    format: int64
                     minimum: 30.0
                     type: integer
                   schedule:
@@ -929,7 +929,7 @@ spec:
                 type: object
               ttlSeconds:
                 description: "Deletes the tenant, with its data, this long after its creation. Default: the class's, or never."
-                format: uint32
+                format: int64
                 minimum: 1.0
                 type: integer
               version:

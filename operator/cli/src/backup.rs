@@ -159,8 +159,10 @@ fn serving(cluster: &Value) -> Result<Step> {
 /// Fails where the operator would refuse the request. A tenant that has never started waits for its restore instead.
 fn ensure_restorable(cluster: &Value) -> Result<()> {
     let reason = cluster.condition("Ready").map_or("", |ready| ready.text("reason"));
-    let (reason, why) = if cluster.is("spec.paused") || reason == "Paused" {
+    let (reason, why) = if cluster.is("spec.paused") {
         ("Paused", "it is paused".to_owned())
+    } else if reason == "Paused" {
+        ("", "it is still resuming. Try again in a few seconds".to_owned())
     } else if cluster.is_condition_true("Stalled") && reason != "RolledBack" {
         (reason, format!("it is Stalled by {}", wait::cause(cluster, "Ready")))
     } else {
@@ -237,7 +239,7 @@ mod tests {
         };
         let refusal = |cluster: &Value| ensure_restorable(cluster).unwrap_err().to_string();
         assert!(refusal(&cluster("NotAllowed", "True")).contains("NotAllowed: the cause"));
-        assert!(refusal(&cluster("Paused", "False")).contains("it is paused"));
+        assert!(refusal(&cluster("Paused", "False")).contains("still resuming"));
         let mut just_paused = cluster("Starting", "False");
         just_paused.set("spec.paused", true);
         assert!(refusal(&just_paused).contains("it is paused"));

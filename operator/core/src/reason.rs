@@ -316,7 +316,8 @@ reasons! {
                 `sublet doctor`.",
         Terminating: "The VirtualCluster is being deleted. On `Ready`."
             => "Wait. If it lasts, the host's admin can see what remains with `kubectl describe namespace <id>`, and \
-                with `sublet doctor` whether the operator runs.",
+                with `sublet doctor` whether the operator runs. If no VolumeSnapshot is left there, a PVC's finalizer \
+                `snapshot.storage.kubernetes.io/pvc-as-source-protection` can be removed.",
     }
     "Drain holds",
     "These are the reasons in `status.drainHolds` and of `sublet drain-check`. The class's `drain.maxHoldSeconds` \

@@ -41,6 +41,10 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         (Some(original), Some(copy)) if is_anothers(cx, &copy, &original) => fail(cx, &original, NAME_TAKEN),
         (Some(original), None) if original.has(TAKEN) => fail(cx, &original, GONE),
         (Some(original), None) if is_of_own_pv(cx, &original) => fail(cx, &original, OWN_PV),
+        (Some(original), None) if lacks_class(cx, &original) => {
+            let class = original["spec"].text(CLASS_NAME);
+            fail(cx, &original, &format!("the host has no VolumeSnapshotClass {class:?}"));
+        }
         _ => {
             if let Some((original, copy)) = copy::keep(cx, SNAPSHOT, key, translate) {
                 let status = copy::status(cx, &original, &copy);
@@ -67,6 +71,13 @@ fn is_anothers(cx: &Context<'_>, copy: &Value, original: &Value) -> bool {
 /// The host has no copy of such a PVC, or under that name the kept copy of another.
 fn is_of_own_pv(cx: &Context<'_>, snapshot: &Value) -> bool {
     cx.get(Side::Tenant, &PVC.at(snapshot.namespace(), snapshot.text(SOURCE))).is_some_and(|pvc| has_own_pv(&pvc))
+}
+
+/// The host's snapshot controller does not notice when such a snapshot is deleted. It would leave its finalizer on the
+/// PVC's copy, where the tenant cannot remove it.
+fn lacks_class(cx: &Context<'_>, snapshot: &Value) -> bool {
+    let name = snapshot["spec"].text(CLASS_NAME);
+    !name.is_empty() && cx.get(Side::Host, &CLASS.at("", name)).is_none()
 }
 
 fn fail(cx: &mut Context<'_>, snapshot: &Value, message: &str) {
@@ -138,6 +149,15 @@ mod tests {
         world.put(Side::Tenant, &PVC.at("shop", "data"), json!({"metadata": {"annotations": annotations}}));
         assert_eq!(world.writes(&kind, &key()), ["tenant merge VolumeSnapshot/status"]);
         assert_eq!(world.plan(&kind, &key()).events[0]["message"], OWN_PV);
+    }
+
+    #[test]
+    fn a_snapshot_gets_no_copy_until_the_host_has_its_class() {
+        let (mut world, [kind, _]) = (world_with(json!({"spec": {CLASS_NAME: "nope"}})), kinds());
+        assert_eq!(world.writes(&kind, &key()), ["tenant merge VolumeSnapshot/status"]);
+        assert!(world.plan(&kind, &key()).events[0].text("message").contains("no VolumeSnapshotClass \"nope\""));
+        world.put(Side::Host, &CLASS.at("", "nope"), json!({}));
+        assert_eq!(world.writes(&kind, &key()), ["host create VolumeSnapshot"]);
     }
 
     #[test]

@@ -16,7 +16,7 @@ const TESTS: [(&str, &str); 4] = [
     ),
     (
         "[sig-node] ImageVolume should succeed with pod and pull policy of Always",
-        "image volumes need containerd 2.1, and the test needs a registry to pull from",
+        "image volumes need containerd 2, which no longer runs without cgroups",
     ),
 ];
 

@@ -1,18 +1,19 @@
 //! The tests that cannot run on the local host, with or without Sublet. All are new since 1.34.
 
-const RESIZE_PANICS: &str = "the nodes have no cgroups, and without them the kubelet panics when it resizes memory";
+const WRONG_STATUS: &str =
+    "the nodes have no cgroups, and without them the kubelet reports other resources than a pod's";
 
 /// A test's full name up to its trailing tags, and the reason.
 const TESTS: [(&str, &str); 4] = [
     (
         "[sig-node] Pod InPlace Resize Container burstable pods - extended 6 containers - various operations performed \
          (including adding limits and requests)",
-        RESIZE_PANICS,
+        WRONG_STATUS,
     ),
-    ("[sig-node] Pod InPlace Resize Container resize pod via the replace endpoint", RESIZE_PANICS),
+    ("[sig-node] Pod InPlace Resize Container burstable pods - extended resize with equivalents", WRONG_STATUS),
     (
-        "[sig-node] Pod InPlace Resize Container burstable pods - extended resize with equivalents",
-        "the nodes have no cgroups, and the test reads a container's CPU limit from its cgroup",
+        "[sig-node] Pod InPlace Resize Container resize pod via the replace endpoint",
+        "the nodes have no cgroups, and without them the kubelet panics when it resizes memory",
     ),
     (
         "[sig-node] ImageVolume should succeed with pod and pull policy of Always",

@@ -48,6 +48,12 @@ pub struct WorkloadBounds {
     /// pod's own.
     #[schemars(pattern(NAME_PATTERN))]
     pub runtime_class_name: Option<String>,
+    /// Gives every new pod `hostUsers: false`, which the nodes must support. A pod that cannot have it is refused.
+    /// Default: false.
+    pub force_user_namespaces: bool,
+    /// Whose Istio or Linkerd injects sidecars into new pods. `Tenant` keeps the host's from doing so. With `Host`, the
+    /// tenant's labels and annotations steer the host's. Default: either, and the tenant cannot steer the host's.
+    pub sidecar_injection: Option<SidecarInjection>,
     /// Where images are pulled from instead. The first entry that matches applies. Default: none.
     #[schemars(length(max = 64))]
     pub image_rewrites: Vec<ImageRewrite>,
@@ -86,6 +92,12 @@ pub struct NfsExport {
     /// Default: false.
     #[serde(default)]
     pub subdirectories: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub enum SidecarInjection {
+    Tenant,
+    Host,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

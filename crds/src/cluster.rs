@@ -11,6 +11,7 @@ use crate::{NAME_PATTERN, Selector, VERSION_PATTERN, VirtualClusterStatus};
 
 /// The class of a VirtualCluster that names none.
 pub const DEFAULT_CLASS: &str = "default";
+const DOMAIN_PATTERN: &str = r"^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\.)*[a-z]([-a-z0-9]{0,61}[a-z0-9])?$";
 
 /// A Kubernetes API of a team's own, whose pods run on this cluster.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -34,6 +35,9 @@ pub struct VirtualClusterSpec {
     /// the etcd and CoreDNS that go with it. Default: the version in use, or for a new tenant the class's.
     #[schemars(pattern(VERSION_PATTERN))]
     pub version: Option<String>,
+    /// The DNS domain of the tenant's Services and pods. Immutable. Default: `cluster.local`.
+    #[schemars(length(max = 128), pattern(DOMAIN_PATTERN))]
+    pub cluster_domain: Option<String>,
     /// Stops reconciling and syncing. Pods keep running, and the tenant's API keeps answering.
     pub paused: bool,
     /// The tenant's etcd, API server and controller manager.

@@ -13,6 +13,7 @@ pub fn definitions() -> [Value; 3] {
         schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
         let ephemeral = "?spec.?controlPlane.?storage.?ephemeral.orValue(false)";
         let external = "?spec.?controlPlane.?storage.?external.orValue(false)";
+        let domain = "?spec.?clusterDomain.orValue('cluster.local')";
         schema["x-kubernetes-validations"] = json!([
             {
                 "rule": "self.metadata.name.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')",
@@ -28,6 +29,12 @@ pub fn definitions() -> [Value; 3] {
                 "rule": format!("!(self.{ephemeral} && self.?spec.?sleep.hasValue())"),
                 "message": "a tenant with an ephemeral store cannot sleep, because its objects would be lost",
                 "fieldPath": ".spec.sleep",
+            },
+            {
+                "rule": format!("self.{domain} == oldSelf.{domain}"),
+                "message": "cannot change, because running pods have it in their search paths and tokens. Restore a \
+                            backup into a new VirtualCluster instead",
+                "fieldPath": ".spec.clusterDomain",
             },
             {
                 "rule": format!("self.{external} == oldSelf.{external}"),

@@ -22,6 +22,9 @@ const EXPOSING: [&str; 5] = [
 pub struct Bounds {
     pub tolerations: Vec<Value>,
     pub runtime_class: Option<String>,
+    #[serde(default)]
+    pub force_user_namespaces: bool,
+    pub sidecar_injection: Option<sublet_crds::SidecarInjection>,
     pub image_rewrites: Vec<ImageRewrite>,
     pub storage_classes: Offer,
     /// With the tenant's name and namespace filled in.

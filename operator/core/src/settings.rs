@@ -44,6 +44,8 @@ pub struct Settings {
     /// Sublet's own image.
     pub image: String,
     pub dns_image: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster_domain: Option<String>,
     /// The user that Sublet's own pods run as, unless the host assigns one.
     pub run_as: Option<u32>,
     /// Whether etcd is expected to start empty.
@@ -84,6 +86,12 @@ pub struct Settings {
     /// The IP of the syncer's own pod, which it fills in.
     #[serde(skip)]
     pub syncer_ip: String,
+}
+
+impl Settings {
+    pub fn cluster_domain(&self) -> &str {
+        self.cluster_domain.as_deref().unwrap_or(CLUSTER_DOMAIN)
+    }
 }
 
 /// Where a syncer asks for the kubelets' statistics.

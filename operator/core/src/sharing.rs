@@ -94,8 +94,13 @@ pub fn content(object: &Value) -> impl Iterator<Item = (String, Value)> {
     written.map(|(name, value)| (name.to_owned(), value.clone()))
 }
 
-/// The mirror of a host ConfigMap, Secret or Service. A Service with no ClusterIP has none.
+/// [`shown_in`] the default cluster domain.
 pub fn shown(resource: Resource, host: &Value) -> Option<Value> {
+    shown_in(CLUSTER_DOMAIN, resource, host)
+}
+
+/// The mirror of a host ConfigMap, Secret or Service. A Service with no ClusterIP has none.
+pub fn shown_in(cluster_domain: &str, resource: Resource, host: &Value) -> Option<Value> {
     let mut fields = host.pick(&["data", "binaryData", "type"]);
     if resource == SERVICE {
         let address = match host.text("spec.clusterIP").parse::<IpAddr>().ok()? {
@@ -103,7 +108,7 @@ pub fn shown(resource: Resource, host: &Value) -> Option<Value> {
             IpAddr::V6(address) => address.segments().map(|segment| format!("{segment:x}")).join("-"),
         };
         // The tenant's DNS would resolve the host Service's hostname in the tenant, but reads the IP out of this one.
-        let name = format!("{address}.default.pod.{CLUSTER_DOMAIN}");
+        let name = format!("{address}.default.pod.{cluster_domain}");
         fields.set("spec", json!({"type": "ExternalName", "externalName": name}));
     } else if fields.text("type") == "kubernetes.io/service-account-token" {
         fields.set("type", "Opaque");

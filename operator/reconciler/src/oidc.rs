@@ -2,25 +2,24 @@
 
 use serde_json::{Value, json};
 use sublet_core::json::without_nulls;
-use sublet_core::settings::CLUSTER_DOMAIN;
 use sublet_crds::{OidcMapping, OidcProvider};
 use x509_parser::pem::Pem;
 
 const PREFIX: &str = "oidc:";
 
-pub fn check(providers: &[OidcProvider]) -> Result<(), String> {
+pub fn check(providers: &[OidcProvider], own_issuer: &str) -> Result<(), String> {
     let mut mistakes = providers
         .iter()
         .enumerate()
-        .filter_map(|(index, provider)| Some((index, mistake(provider, &providers[..index])?)));
+        .filter_map(|(index, provider)| Some((index, mistake(provider, &providers[..index], own_issuer)?)));
     mistakes.next().map_or(Ok(()), |(index, why)| Err(format!("spec.access.oidc[{index}].{why}")))
 }
 
 /// Errors that the schema cannot catch. Most of them would keep the API server from starting.
-fn mistake(provider: &OidcProvider, earlier: &[OidcProvider]) -> Option<&'static str> {
+fn mistake(provider: &OidcProvider, earlier: &[OidcProvider], own_issuer: &str) -> Option<&'static str> {
     let implies_prefix =
         |provider: &OidcProvider| provider.username.prefix.is_none() || provider.groups.prefix.is_none();
-    if provider.issuer == format!("https://kubernetes.default.svc.{CLUSTER_DOMAIN}") {
+    if provider.issuer == own_issuer {
         Some("issuer: it is the issuer of the tenant's own service-account tokens")
     } else if provider.certificate_authority.as_deref().is_some_and(|pem| !is_certificates(pem)) {
         Some("certificateAuthority: it must be certificates as PEM, and nothing else")
@@ -81,6 +80,8 @@ mod tests {
 
     use super::*;
 
+    const OWN: &str = "https://kubernetes.default.svc.cluster.local";
+
     fn provider(changes: &Value) -> OidcProvider {
         let mut fields = json!({"issuer": "https://login.test", "audiences": ["kubectl"]});
         merge(&mut fields, changes);
@@ -110,18 +111,16 @@ mod tests {
     #[test]
     fn a_second_provider_cannot_share_a_prefix_by_accident() {
         let first = [provider(&json!({}))];
-        assert_eq!(mistake(&first[0], &[]), None);
-        assert!(mistake(&provider(&json!({"username": {"prefix": "b:"}})), &first).is_some());
+        assert_eq!(mistake(&first[0], &[], OWN), None);
+        assert!(mistake(&provider(&json!({"username": {"prefix": "b:"}})), &first, OWN).is_some());
         let apart = provider(&json!({"username": {"prefix": "b:"}, "groups": {"prefix": "b:"}}));
-        assert_eq!(mistake(&apart, &first), None);
+        assert_eq!(mistake(&apart, &first, OWN), None);
     }
 
     #[test]
     fn what_would_stop_the_api_server_is_a_mistake() {
-        for bad in
-            [json!({"issuer": "https://kubernetes.default.svc.cluster.local"}), json!({"requiredClaims": {"": "a"}})]
-        {
-            assert!(mistake(&provider(&bad), &[]).is_some(), "{bad}");
+        for bad in [json!({"issuer": OWN}), json!({"requiredClaims": {"": "a"}})] {
+            assert!(mistake(&provider(&bad), &[], OWN).is_some(), "{bad}");
         }
     }
 }

@@ -3,7 +3,7 @@
 use Rule::{Always, Class, Cluster, Given, Hint, Ignored, Later, Only, With};
 use serde_json::{Value, json};
 use sublet_core::json::{Json, merge, without_nulls};
-use sublet_core::settings::{CLUSTER_DOMAIN, OLDEST_MINOR};
+use sublet_core::settings::OLDEST_MINOR;
 
 use super::{Converted, access, day_two, sharing};
 
@@ -130,7 +130,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("integrations.metricsServer.enabled", Given),
     ("integrations.metricsServer.nodes", Always),
     ("integrations.metricsServer.pods", Always),
-    ("networking.advanced.clusterDomain", Only(CLUSTER_DOMAIN, "a tenant's domain is always cluster.local; change the names that use another")),
+    ("networking.advanced.clusterDomain", Cluster("clusterDomain")),
     ("networking.replicateServices.fromHost", With(sharing::services)),
     ("networking.replicateServices.toHost", With(sharing::exports)),
     ("plugin", PLUGINS),

@@ -219,12 +219,17 @@ fn every_setting_that_is_left_out_is_explained() {
         ("sync: {toHost: {persistentVolumes: {enabled: true}}}", "workloads.volumeSources"),
         ("sync: {toHost: {storageClasses: {enabled: true}}}", "the host's StorageClasses"),
         ("sync: {toHost: {priorityClasses: {enabled: true}}}", "among its own pods"),
-        ("networking: {advanced: {clusterDomain: corp.local}}", "always cluster.local"),
         ("misspelt: 1", "no such setting"),
     ] {
         let listed = convert(text).unmatched;
         assert!(listed.len() == 1 && listed[0].1.contains(words), "{text}: {listed:?}");
     }
+}
+
+#[test]
+fn the_cluster_domain_is_carried_over() {
+    let objects = convert("networking: {advanced: {clusterDomain: corp.local}}").objects();
+    assert!(objects.iter().any(|object| object["spec"]["clusterDomain"] == "corp.local"), "{objects:?}");
 }
 
 #[test]

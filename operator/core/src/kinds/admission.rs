@@ -52,6 +52,8 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
     let from_users = not_from(&[SYNCER_USER]);
     let mut pods = field_validations(pod::fields::TABLE);
     pods.push(check(pod::fields::FULL_HOSTNAME));
+    pods.extend(super::user_namespaces::validations(&cx.settings.bounds));
+    pods.extend(pod::mesh::validations(&cx.settings.bounds));
     pods.extend(skew_validations(pod::fields::NEWER, cx.settings));
     policy(cx, POD.plural, core_rule(&["pods"], &["CREATE"]), &from_users, pods);
     policy(

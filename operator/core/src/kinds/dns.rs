@@ -1,10 +1,11 @@
 //! The tenant's DNS: CoreDNS as an ordinary Deployment, so that names resolve while the control plane is down.
 
+mod corefile;
 mod spread;
 
 use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec};
 use k8s_openapi::api::core::v1::{
-    Affinity, ConfigMap, ConfigMapVolumeSource, Container, ContainerPort, PodAntiAffinity, PodSecurityContext, PodSpec,
+    Affinity, ConfigMapVolumeSource, Container, ContainerPort, PodAntiAffinity, PodSecurityContext, PodSpec,
     PodTemplateSpec, Probe, ResourceRequirements, Service, ServiceAccount, ServicePort, ServiceSpec, Sysctl, Volume,
     VolumeMount,
 };
@@ -15,19 +16,18 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::{Value, json};
 
 use super::reservation;
-use crate::json::Json;
+use crate::json::{Json, merge};
 use crate::pod_spec::{self, Labels, container_port, default, http_get, match_labels, strings};
 use crate::reason::Reason;
 use crate::report::Problem;
-use crate::resource::{CLUSTER_ROLE, CLUSTER_ROLE_BINDING, CONFIG_MAP, DEPLOYMENT, Key, PDB, SERVICE, SERVICE_ACCOUNT};
-use crate::settings::CLUSTER_DOMAIN;
+use crate::resource::{CLUSTER_ROLE, CLUSTER_ROLE_BINDING, DEPLOYMENT, Key, PDB, SERVICE, SERVICE_ACCOUNT};
 use crate::sync::{Context, Kind, Side, Topic, Verb, mirror};
 use crate::{access, names, workload};
 
 const NAMESPACE: &str = "kube-system";
 const NAME: &str = "coredns";
 const ROLE: &str = "system:coredns";
-/// What is recorded of a pod that is Ready with another image than the one in the settings.
+/// What is recorded of a pod that is Ready with another image or configuration than it should have.
 const OUTDATED: &str = "outdated";
 
 /// The name of the Service.
@@ -45,17 +45,23 @@ pub(super) fn address(cx: &Context<'_>) -> Option<String> {
     Some(cx.get(Side::Host, &cx.copy_address(SERVICE, &key()))?.text("spec.clusterIP").to_owned())
 }
 
-/// Records a DNS pod's problem: null if it is Ready with the image that it should have.
+/// Records a DNS pod's problem: null if it is Ready with the image and configuration that it should have.
 pub(super) fn observe(cx: &mut Context<'_>, found: &Value) {
     if found.namespace() == NAMESPACE && found.label("k8s-app") == Some("kube-dns") && !workload::is_finished(found) {
-        let fact = fact(found, &cx.settings.dns_image);
+        let mut fact = fact(found, &cx.settings.dns_image, corefile::rolled_out(cx).as_deref());
+        if fact["reason"] == Reason::Starting.as_str()
+            && let Some(why) = super::user_namespaces::missing_on_node(cx, found)
+        {
+            merge(&mut fact, &json!(Reason::Crashing.because(why)));
+        }
         cx.state(Topic::DnsPods, fact);
         spread::observe(cx, found);
     }
 }
 
-fn fact(pod: &Value, image: &str) -> Value {
-    let is_current = pod.items("spec.containers").iter().any(|container| container.text("image") == image);
+fn fact(pod: &Value, image: &str, revision: Option<&str>) -> Value {
+    let has_image = pod.items("spec.containers").iter().any(|container| container.text("image") == image);
+    let is_current = has_image && pod.annotation(corefile::REVISION) == revision;
     if pod.is_condition_true("Ready") {
         return json!((!is_current).then_some(OUTDATED));
     }
@@ -63,7 +69,7 @@ fn fact(pod: &Value, image: &str) -> Value {
     json!({"reason": reason, "message": message, "current": is_current})
 }
 
-/// Why names do not resolve, or why a new image does not start, according to what [`observe`] has recorded.
+/// Why names do not resolve, or why a new pod does not start, according to what [`observe`] has recorded.
 pub fn problem(pods: &[Value]) -> Option<Problem> {
     let stated = |fact: &Value| serde_json::from_value::<Problem>(fact.clone()).ok();
     if pods.contains(&Value::Null) {
@@ -99,23 +105,20 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     let subjects = Some(vec![access::service_account(Key::new(NAMESPACE, NAME))]);
     let binding = ClusterRoleBinding { role_ref: access::role_ref(CLUSTER_ROLE, ROLE), subjects, ..default() };
     mirror::fix(cx, CLUSTER_ROLE_BINDING.at("", ROLE), json!(binding));
-    // As on a plain cluster, the Corefile is the tenant's to edit.
-    let corefile = CONFIG_MAP.at(NAMESPACE, NAME);
-    cx.maintains(&corefile, &Value::Null);
-    if cx.get(Side::Tenant, &corefile).is_none() {
-        let text = include_str!("Corefile").replace("DOMAIN", CLUSTER_DOMAIN);
-        let config_map = ConfigMap { data: Some([("Corefile".into(), text)].into()), ..default() };
-        cx.write(Side::Tenant, corefile.clone(), Verb::Create(corefile.object(json!(config_map))));
-    }
     keep_pdb(cx);
     // CoreDNS reads the API's ClusterIP only at startup.
-    let annotations = Some(pod_spec::labels(&[("sublet.dev/api-address", &cx.settings.api_address)]));
-    let spec = DeploymentSpec {
-        replicas: replicas(cx),
-        selector: match_labels(labels()),
-        template: PodTemplateSpec { metadata: Some(ObjectMeta { annotations, ..metadata() }), spec: Some(pod(cx)) },
-        ..default()
-    };
+    let mut annotations = pod_spec::labels(&[("sublet.dev/api-address", &cx.settings.api_address)]);
+    let mut pod = pod(cx);
+    if let Some(revision) = corefile::keep(cx) {
+        annotations.insert(corefile::REVISION.into(), revision);
+        corefile::mount_custom(&mut pod);
+        if let Some(problem) = problem(&cx.view().facts(&Topic::DnsPods)) {
+            corefile::report(cx, &problem);
+        }
+    }
+    let metadata_of_pods = Some(ObjectMeta { annotations: Some(annotations), ..metadata() });
+    let template = PodTemplateSpec { metadata: metadata_of_pods, spec: Some(pod) };
+    let spec = DeploymentSpec { replicas: replicas(cx), selector: match_labels(labels()), template, ..default() };
     let deployment = Deployment { metadata: metadata(), spec, status: None };
     mirror::fix(cx, DEPLOYMENT.at(NAMESPACE, NAME), json!(deployment));
 }
@@ -225,7 +228,6 @@ fn pod(cx: &Context<'_>) -> PodSpec {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::json::merge;
     use crate::testing::World;
 
     /// Makes an edit of the tenant's, and returns the Deployment after the plan's patch.
@@ -242,7 +244,7 @@ mod tests {
     #[test]
     fn an_image_that_does_not_start_is_reported_although_an_old_pod_serves() {
         let dns = |image: &str, status: &Value| {
-            fact(&json!({"spec": {"containers": [{"image": image}]}, "status": status}), "new")
+            fact(&json!({"spec": {"containers": [{"image": image}]}, "status": status}), "new", None)
         };
         let ready = json!({"conditions": [{"type": "Ready", "status": "True"}]});
         let waiting = json!({"reason": "ErrImagePull", "message": "not found"});

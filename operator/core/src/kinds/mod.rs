@@ -30,6 +30,7 @@ mod shared;
 pub mod snapshot;
 #[cfg(test)]
 mod tests;
+mod user_namespaces;
 mod writes;
 
 pub use admission::SERVICE_WEBHOOK_PATH;

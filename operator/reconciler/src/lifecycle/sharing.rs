@@ -18,7 +18,7 @@ use sublet_core::report::Problem;
 use sublet_core::resource::{Address, Key, NETWORK_POLICY, ROLE, SECRET, SERVICE};
 use sublet_core::selector::{Invalid, Operator, Requirement, Selector};
 use sublet_core::settings::CLUSTER_DOMAIN;
-use sublet_core::sharing::{IMPORT, Shared, content, import_parcel, mirror_parcel, resource_of, shown};
+use sublet_core::sharing::{IMPORT, Shared, content, import_parcel, mirror_parcel, resource_of, shown_in};
 use sublet_core::sync::mirror::marked;
 use sublet_crds::{Import, Mirror};
 
@@ -136,7 +136,7 @@ impl<'a> Sharing<'a> {
         let Some(found) = self.read(&what, Query::Get(source.clone())) else {
             return self.kept.extend([SECRET.keyed(&key), NETWORK_POLICY.keyed(&key)]);
         };
-        let Some(mirror) = found.first().and_then(|host| shown(resource, host)) else {
+        let Some(mirror) = found.first().and_then(|host| shown_in(config.cluster_domain(), resource, host)) else {
             let message = format!("{what}: {source} is not on the host, or is a Service with no ClusterIP");
             return self.problems.push(Reason::SourceMissing.because(message));
         };

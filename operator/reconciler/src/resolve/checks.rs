@@ -34,7 +34,7 @@ fn spec(config: &Config<'_>, _: &Observed<'_>) -> Result<(), Problem> {
     if config.replicas > 1 && config.spec.control_plane.storage.ephemeral {
         return invalid("spec.controlPlane.replicas: an ephemeral etcd has one replica");
     }
-    oidc::check(&config.spec.access.oidc).or_else(invalid)?;
+    oidc::check(&config.spec.access.oidc, &config.issuer()).or_else(invalid)?;
     sleep::parse_schedules(&config.spec.sleep).map(drop).or_else(invalid)
 }
 

@@ -165,6 +165,15 @@ impl<'a> Config<'a> {
         pattern.replace("{name}", &self.names.key.name).replace("{namespace}", &self.names.key.namespace)
     }
 
+    pub fn cluster_domain(&self) -> &str {
+        self.spec.cluster_domain.as_deref().unwrap_or(sublet_core::settings::CLUSTER_DOMAIN)
+    }
+
+    /// Of service-account tokens. It is in every token, so it never changes.
+    pub fn issuer(&self) -> String {
+        format!("https://kubernetes.default.svc.{}", self.cluster_domain())
+    }
+
     pub fn external_etcd(&self) -> Option<&'a ExternalEtcd> {
         self.class.external_etcd.as_ref().filter(|_| self.spec.control_plane.storage.external)
     }

@@ -125,7 +125,7 @@ pub fn api_server(config: &Config<'_>, replicas: &Replicas, jwks_uri: Option<&st
         ("service-node-port-range", "1-65535"),
         ("endpoint-reconciler-type", "none"),
         ("kubelet-preferred-address-types", "InternalDNS,InternalIP,ExternalDNS,ExternalIP,Hostname"),
-        ("service-account-issuer", &issuer::url()),
+        ("service-account-issuer", &config.issuer()),
         (issuer::JWKS_FLAG, jwks_uri.unwrap_or_default()),
         ("requestheader-allowed-names", "front-proxy-client"),
         ("requestheader-username-headers", "X-Remote-User"),

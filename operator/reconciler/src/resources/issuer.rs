@@ -1,18 +1,11 @@
 //! The tenant's API server as the issuer of service-account tokens.
 
-use sublet_core::settings::CLUSTER_DOMAIN;
-
 use super::expose;
 use crate::observe::Observed;
 use crate::pods::API_SERVER;
 use crate::resolve::Config;
 
 pub const JWKS_FLAG: &str = "service-account-jwks-uri";
-
-/// It is in every token, so it never changes.
-pub fn url() -> String {
-    format!("https://kubernetes.default.svc.{CLUSTER_DOMAIN}")
-}
 
 /// Where discovery sends a verifier for the keys. The default is the pod's IP, which the certificate does not name.
 ///
@@ -22,6 +15,6 @@ pub fn jwks_uri(config: &Config<'_>, observed: &Observed<'_>) -> Option<String> 
     let mut containers = observed.control_plane.template().into_iter().flat_map(|pod| &pod.containers);
     let command = containers.find(|container| container.name == API_SERVER).and_then(|api| api.command.as_ref());
     let lacks_flag = command.is_some_and(|command| !command.iter().any(|word| word.contains(JWKS_FLAG)));
-    let server = expose::endpoint(config, observed.service.as_ref()).unwrap_or_else(url);
+    let server = expose::endpoint(config, observed.service.as_ref()).unwrap_or_else(|| config.issuer());
     (!lacks_flag || config.versions.is_edited).then(|| format!("{server}/openid/v1/jwks"))
 }

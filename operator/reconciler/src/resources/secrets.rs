@@ -170,9 +170,10 @@ pub fn issue(config: &Config<'_>, observed: &Observed<'_>) -> Result<Issued, Err
 
 fn api_hosts(config: &Config<'_>, observed: &Observed<'_>) -> Vec<String> {
     let mut hosts = Vec::from(["localhost", "127.0.0.1"].map(str::to_owned));
-    for service in [&Key::new("default", "kubernetes"), &config.names.key] {
+    let in_tenant = (&Key::new("default", "kubernetes"), config.cluster_domain());
+    for (service, domain) in [in_tenant, (&config.names.key, CLUSTER_DOMAIN)] {
         let (Key { namespace, name }, full) = (service, hostname(service));
-        hosts.extend([name.clone(), format!("{name}.{namespace}"), format!("{full}.{CLUSTER_DOMAIN}"), full]);
+        hosts.extend([name.clone(), format!("{name}.{namespace}"), format!("{full}.{domain}"), full]);
     }
     let service = observed.service.as_ref();
     hosts.extend(service.and_then(|service| service.spec.as_ref()?.cluster_ips.clone()).unwrap_or_default());

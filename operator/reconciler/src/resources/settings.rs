@@ -49,6 +49,7 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
         host_minor: observed.host_minor,
         image: config.install.image.clone(),
         dns_image: config.image(dns_image),
+        cluster_domain: spec.cluster_domain.clone(),
         run_as: config.install.run_as,
         ephemeral: spec.control_plane.storage.ephemeral,
         accepted_store: config.cluster.annotation(ACCEPT_STORE).map(str::to_owned),
@@ -102,6 +103,8 @@ fn bounds(config: &Config<'_>) -> Bounds {
     Bounds {
         tolerations: workloads.tolerations.iter().map(|toleration| json!(toleration)).collect(),
         runtime_class: workloads.runtime_class_name.clone(),
+        force_user_namespaces: workloads.force_user_namespaces,
+        sidecar_injection: workloads.sidecar_injection,
         image_rewrites: workloads.image_rewrites.clone(),
         storage_classes: Offer(workloads.storage_classes.clone()),
         volume_sources,

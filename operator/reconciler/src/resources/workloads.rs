@@ -22,6 +22,8 @@ use crate::names::{ADMITTED_BY, COUNTED_BY, FINALIZER, WORKLOADS};
 use crate::observe::Observed;
 use crate::resolve::Config;
 
+/// The label by which the chart's admission policy `sublet-user-namespaces` selects a workload namespace.
+const USER_NAMESPACES: &str = "sublet.dev/user-namespaces";
 /// What is scarce on the host. Pods are left to the syncer's count, since a quota costs the host a write for each.
 const DEFAULT_QUOTA: [(&str, &str); 4] = [
     ("persistentvolumeclaims", "2k"),
@@ -37,6 +39,7 @@ pub fn namespace(config: &Config<'_>) -> Namespace {
         .metadata(WORKLOADS, config.names.cluster_scoped())
         .with_annotations([(ADMITTED_BY, class)].into_iter().chain(counted_by))
         .with_labels([("pod-security.kubernetes.io/enforce", level.as_str().unwrap_or_default())])
+        .with_labels(config.class.workloads.force_user_namespaces.then_some((USER_NAMESPACES, "forced")))
         .with_labels(config.class.sync.namespace_labels.iter().filter(|(key, _)| !is_sublets(key)));
     Namespace { metadata, ..default() }
 }

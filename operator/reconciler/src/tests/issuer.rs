@@ -48,3 +48,13 @@ async fn a_control_plane_without_a_jwks_uri_is_not_restarted_for_it_until_its_ve
         assert_eq!(jwks_uri(&host).as_deref(), Some(INTERNAL));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_issuer_is_in_the_cluster_domain_and_no_oidc_provider_can_have_it() {
+    let own = "https://kubernetes.default.svc.corp.test";
+    let mut host = Host::running(json!({"clusterDomain": "corp.test"}), json!({})).await;
+    let template = host.templates()[0].to_string();
+    assert!(template.contains(&format!("--service-account-issuer={own}")) && !template.contains("cluster.local"));
+    host.edit(json!({"access": {"oidc": [{"issuer": own, "audiences": ["kubectl"]}]}}));
+    host.run_until("Stalled", "InvalidSpec").await;
+}

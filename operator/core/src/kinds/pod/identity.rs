@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use crate::json::{Json, merge};
 use crate::kinds::dns;
-use crate::settings::CLUSTER_DOMAIN;
 use crate::sync::Context;
 
 /// The init container, and its volume, that Sublet adds to a pod with a subdomain.
@@ -41,20 +40,23 @@ pub fn translate(cx: &Context<'_>, pod: &Value, spec: &mut Value) -> bool {
         ("Default" | "None", _) => {}
         _ => {
             let Some(server) = dns::address(cx) else { return false };
-            merge(spec, &json!({"dnsPolicy": "None", "dnsConfig": resolver(pod, &server)}));
+            merge(
+                spec,
+                &json!({"dnsPolicy": "None", "dnsConfig": resolver(pod, &server, cx.settings.cluster_domain())}),
+            );
         }
     }
     true
 }
 
-fn resolver(pod: &Value, server: &str) -> Value {
+fn resolver(pod: &Value, server: &str, domain: &str) -> Value {
     let own = pod.at("spec.dnsConfig");
     let joined = |first: &[&str], field: &str, limit: usize| {
         let rest = own.texts(field).filter(|item| !first.contains(item));
         first.iter().copied().chain(rest).take(limit).map(str::to_owned).collect::<Vec<_>>()
     };
-    let services = format!("svc.{CLUSTER_DOMAIN}");
-    let searches = [&format!("{}.{services}", pod.namespace()), &services, CLUSTER_DOMAIN];
+    let services = format!("svc.{domain}");
+    let searches = [&format!("{}.{services}", pod.namespace()), &services, domain];
     let mut options = own.items("options").to_vec();
     if !options.iter().any(|option| option["name"] == "ndots") {
         options.insert(0, json!({"name": "ndots", "value": "5"}));
@@ -108,12 +110,10 @@ fn mount_hosts(cx: &Context<'_>, pod: &Value, spec: &mut Value) {
 }
 
 /// Fills the hosts file once the copy has an IP.
-pub fn annotate(pod: &Value, copy: Option<&Value>, wanted: &mut Value) {
+pub fn annotate(domain: &str, pod: &Value, copy: Option<&Value>, wanted: &mut Value) {
     let Some(copy) = copy.filter(|_| has_full_name(pod)) else { return };
     let (host, subdomain, namespace) = (hostname(pod), pod.text("spec.subdomain"), pod.namespace());
-    let full = |address: &Value| {
-        format!("{}\t{host}.{subdomain}.{namespace}.svc.{CLUSTER_DOMAIN}\t{host}\n", address.text(""))
-    };
+    let full = |address: &Value| format!("{}\t{host}.{subdomain}.{namespace}.svc.{domain}\t{host}\n", address.text(""));
     let alias =
         |alias: &Value| format!("{}\t{}\n", alias.text("ip"), alias.texts("hostnames").collect::<Vec<_>>().join("\t"));
     let own: String = copy.each("status.podIPs[].ip").into_iter().map(full).collect();

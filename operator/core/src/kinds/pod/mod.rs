@@ -7,6 +7,7 @@ mod ending;
 pub(super) mod fields;
 mod identity;
 mod imposed;
+pub(super) mod mesh;
 mod nomination;
 pub(super) mod notices;
 mod placement;

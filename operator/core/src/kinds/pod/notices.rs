@@ -21,6 +21,7 @@ const FIXED_NAMESPACES: &str = "an affinity term with both namespaces and a name
 /// What is settled when the copy is created.
 pub fn of_new(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     super::runtime::warn_of_missing_handler(cx, pod);
+    super::mesh::warn_of_dropped(cx, pod, copy);
     let mut notices = Vec::new();
     let (asked, granted) =
         (pod.int("spec.priority").unwrap_or(0), priority_class(cx, pod).map_or(0, |class| class.value));

@@ -116,6 +116,7 @@ pub fn translate(cx: &Context<'_>, pod: &Value, copy: &Value, updated: bool) -> 
         status.visit(path, &mut |message| scrubber.all(message));
     }
     status.visit("conditions[].message", &mut |message| *message = without_helper(message.text("")).into());
+    super::mesh::explain(pod, copy, &mut status);
     // A LimitRange on the host may have changed the copy's QoS class.
     status.set("qosClass", pod.at("status.qosClass").clone());
 

@@ -51,6 +51,7 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
     );
     let runtime = runtime::select(cx, pod, &mut spec)?;
     super::imposed::apply(&cx.settings.bounds, &mut spec)?;
+    crate::kinds::user_namespaces::apply(&cx.settings.bounds, &mut spec)?;
     references::rename_in_spec(pod, &mut spec);
     downward::redirect_volumes(cx.settings, &mut spec);
     token::redirect(pod, &mut spec);
@@ -66,6 +67,7 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
     let mut copy = crate::patch::recorded(cx.copy_address(POD, &Key::of(pod)).object(metadata(cx, pod, None)));
     copy.set("spec", crate::json::without_nulls(spec));
     runtime::apply(cx, pod, &runtime, &mut copy);
+    super::mesh::apply(cx, pod, &mut copy)?;
     Ok(Some(copy))
 }
 
@@ -87,7 +89,7 @@ pub fn metadata(cx: &Context<'_>, pod: &Value, copy: Option<&Value>) -> Value {
     affinity::label_siblings(pod, &mut wanted);
     network_policy::label_pod(cx, pod, &mut wanted);
     downward::annotate(pod, &mut wanted);
-    identity::annotate(pod, copy, &mut wanted);
+    identity::annotate(cx.settings.cluster_domain(), pod, copy, &mut wanted);
     disruption::describe(cx, pod, copy, &mut wanted);
     wanted
 }

@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use crate::json::Json;
 use crate::kinds::api_service;
-use crate::names::CLUSTER_DOMAIN;
 use crate::resource::{Key, SERVICE};
 use crate::sync::{Context, Side, annotations};
 
@@ -33,10 +32,9 @@ pub fn resolve(cx: &Context<'_>, named: &Key) -> Result<Key, String> {
                 None => Ok(key),
             };
         }
-        let hostname = service.text("spec.externalName");
-        key = service_key(hostname).ok_or_else(|| {
-            format!("it is an ExternalName for {hostname}, which is not NAME.NAMESPACE.svc.{CLUSTER_DOMAIN}")
-        })?;
+        let (hostname, domain) = (service.text("spec.externalName"), cx.settings.cluster_domain());
+        key = service_key(hostname, domain)
+            .ok_or_else(|| format!("it is an ExternalName for {hostname}, which is not NAME.NAMESPACE.svc.{domain}"))?;
         aliases.push(service);
     }
     Err("its ExternalName Services form a loop".into())
@@ -53,9 +51,9 @@ pub fn port_number(cx: &Context<'_>, key: &Key, name: &str) -> Option<i64> {
     service.items("spec.ports").iter().find(|port| port["name"] == name)?.int("port")
 }
 
-fn service_key(hostname: &str) -> Option<Key> {
+fn service_key(hostname: &str, domain: &str) -> Option<Key> {
     let hostname = hostname.trim_end_matches('.');
-    let short = hostname.strip_suffix(&format!(".{CLUSTER_DOMAIN}")).unwrap_or(hostname);
+    let short = hostname.strip_suffix(&format!(".{domain}")).unwrap_or(hostname);
     let (name, namespace) = short.strip_suffix(".svc")?.split_once('.')?;
     (!namespace.contains('.')).then(|| Key::new(namespace, name))
 }
@@ -93,6 +91,16 @@ mod tests {
             put_alias(&mut world, "alias", hostname);
             assert!(resolved(&world).unwrap_err().contains(why), "{hostname}");
         }
+    }
+
+    #[test]
+    fn an_external_name_is_followed_only_in_the_tenants_cluster_domain() {
+        let mut world = World::new();
+        world.settings.cluster_domain = Some("corp.test".into());
+        put_alias(&mut world, "alias", "web.other.svc.corp.test");
+        assert_eq!(resolved(&world), Ok(Key::new("other", "web")));
+        put_alias(&mut world, "alias", "web.other.svc.cluster.local");
+        assert!(resolved(&world).unwrap_err().contains("not NAME.NAMESPACE.svc.corp.test"));
     }
 
     #[test]

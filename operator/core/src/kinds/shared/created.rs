@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::json::Json;
 use crate::names::HostName;
 use crate::resource::{Address, CONFIG_MAP, Key, Resource, SECRET, SERVICE};
-use crate::sharing::{Shared, resource_of, shown};
+use crate::sharing::{Shared, resource_of, shown_in};
 use crate::sync::{Context, Kind, Side, Topic, Watch, copy, mirror};
 
 /// Annotation on such a mirror: its name on the host.
@@ -82,7 +82,8 @@ fn plan(cx: &mut Context<'_>, resource: Resource, key: &Key) {
     let makers = cx.view().facts(&Topic::Use(kind_name(resource), key.clone()));
     let Some(maker) = makers.first() else { return };
     let (address, name) = (resource.keyed(key), maker.text("name"));
-    let mut wanted = on_host(cx, resource, name).and_then(|host| shown(resource, &host));
+    let mut wanted =
+        on_host(cx, resource, name).and_then(|host| shown_in(cx.settings.cluster_domain(), resource, &host));
     if let Some(own) = cx.get(Side::Tenant, &address).filter(|found| !mirrors(found, name)) {
         if wanted.is_some() {
             cx.warn(resource, &own, "Contested", "this object hides one that the host has made under its name");

@@ -31,7 +31,7 @@ pub struct VirtualClusterBackupSpec {
     /// The VirtualCluster in this namespace.
     #[schemars(pattern(NAME_PATTERN))]
     pub cluster_name: String,
-    /// Where the file goes. Default: the VirtualCluster's `backups.destination`.
+    /// Where the file goes. Default: the VirtualCluster's `backups.destination`, or else its class's.
     pub destination: Option<BackupDestination>,
 }
 
@@ -68,23 +68,16 @@ pub struct VirtualClusterBackupStatus {
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "!has(self.schedule) || has(self.destination)", "message": "a schedule needs a destination"},
-    {
-        "rule": "!has(self.restore) || !has(self.restore.file) || has(self.restore.destination) || has(self.destination)",
-        "message": "a restore needs the destination that holds its file",
-    },
-]))]
 pub struct Backups {
-    /// Where this tenant's backups go. Default: none, so that each VirtualClusterBackup needs its own.
+    /// Where this tenant's backups go. Default: the class's destination, if it has one.
     pub destination: Option<BackupDestination>,
-    /// When to take a backup, as five cron fields or a word such as `@daily`. Default: never.
+    /// When to take a backup, as five cron fields or a word such as `@daily`. Default: the class's, or never.
     #[schemars(length(max = 100))]
     pub schedule: Option<String>,
     /// The time zone of the schedule, such as `Europe/Berlin`. Default: `UTC`.
     #[schemars(length(max = 64))]
     pub time_zone: Option<String>,
-    /// How many scheduled backups to keep. Older ones are deleted, with their files. Default: 7.
+    /// How many scheduled backups to keep. Older ones are deleted, with their files. Default: the class's, or 7.
     #[schemars(range(min = 1, max = 1000))]
     pub keep: Option<u32>,
     /// Replaces all of the tenant's objects, once. To ask again for what was restored, refused or has failed, remove
@@ -103,7 +96,7 @@ pub struct BackupRestore {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(pattern(FILE_PATTERN))]
     pub file: String,
-    /// Where the file is. Default: `backups.destination`.
+    /// Where the file is. Default: `backups.destination`, or else the class's.
     pub destination: Option<BackupDestination>,
     /// Recovers an etcd that has lost its quorum, from the member with this ordinal. The others' data is discarded.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -60,6 +60,8 @@ pub struct VirtualClusterClassSpec {
     pub sync: SyncSettings,
     /// How drains of host nodes treat tenants' pods.
     pub drain: Drain,
+    /// Where and when tenants are backed up, and whether they have to be.
+    pub backups: crate::BackupPolicy,
     /// The plugins that tenants may enable. Default: none.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub plugins: Vec<crate::Plugin>,

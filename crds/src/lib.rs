@@ -2,6 +2,7 @@
 
 mod access;
 mod backup;
+mod backup_policy;
 mod bounds;
 mod class;
 mod cluster;
@@ -21,6 +22,7 @@ mod versions;
 
 pub use access::*;
 pub use backup::*;
+pub use backup_policy::*;
 pub use bounds::*;
 pub use class::*;
 pub use cluster::*;

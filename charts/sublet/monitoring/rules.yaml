@@ -60,9 +60,11 @@ groups:
         annotations:
           summary: "The last backup of {{ $labels.virtual_cluster }} failed. Its VirtualClusterBackup says why."
       - alert: SubletBackupOverdue
+        # A tenant's admin cannot silence it with a pause if the class requires backups.
         expr: >-
           max by (virtual_cluster) (sublet_backup_overdue) == 1
-          unless on (virtual_cluster) sublet_tenant_ready{reason=~"Asleep|Paused"}
+          unless on (virtual_cluster)
+          (sublet_tenant_ready{reason=~"Asleep|Paused"} unless on (virtual_cluster) sublet_backup_required)
         for: 2h
         labels: {severity: warning}
         annotations:

@@ -16,7 +16,7 @@ const WORK_FACTOR: u8 = 10;
 const LARGEST_WORK_FACTOR: u8 = 18;
 const SHORTEST_KEY: usize = 32;
 
-fn passphrase(key: &str) -> Result<&str, Invalid> {
+pub fn passphrase(key: &str) -> Result<&str, Invalid> {
     Some(key.trim())
         .filter(|key| key.len() >= SHORTEST_KEY)
         .ok_or(Invalid("the key must be 32 or more random characters"))

@@ -1,4 +1,4 @@
-//! Writes and reads backups, in a Job in the VirtualCluster's namespace.
+//! Writes and reads backups, in a Job in the VirtualCluster's namespace, or for a class's destination in the operator's.
 //!
 //! So the operator holds no user's credential and dials no user's URL. It gives a container a [`Task`], and reads its
 //! [`Outcome`] from the termination message.
@@ -8,6 +8,8 @@ mod invalid;
 mod legacy;
 mod member;
 mod prefix;
+mod relay;
+mod retention;
 mod steps;
 mod storage;
 mod task;

@@ -2,20 +2,20 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
+use object_store::ObjectStoreExt;
 use object_store::buffered::BufWriter;
-use object_store::{ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use sublet_runtime::api::{Api, Credentials};
 use sublet_runtime::backoff;
 use sublet_runtime::etcd::{self, Snapshot};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -24,10 +24,10 @@ use tokio_util::io::{InspectReader, InspectWriter, StreamReader, SyncIoBridge};
 use crate::invalid::Invalid;
 use crate::prefix::{self, Session};
 use crate::task::{
-    BACKUP_KEY, ETCD_AUTHORITY, ETCD_CERTIFICATE, ETCD_KEY, ETCD_PASSWORD, HOPELESS, MEMBER, Origin, Outcome, Payload,
-    Prefix, PrefixStep, RESTORED, SCRATCH, SNAPSHOT, STAGING, STORE_KEY, Step, TIMEOUT, Task,
+    ETCD_AUTHORITY, ETCD_CERTIFICATE, ETCD_KEY, ETCD_PASSWORD, HOPELESS, MEMBER, Origin, Outcome, Payload, Prefix,
+    PrefixStep, RESTORED, SCRATCH, SNAPSHOT, STAGING, STORE_KEY, Step, TIMEOUT, Task,
 };
-use crate::{archive, member, storage};
+use crate::{archive, member, relay, retention, storage};
 
 /// The part size of a multipart upload.
 const PART_SIZE: usize = 8 << 20;
@@ -65,25 +65,20 @@ fn variable(name: &str) -> Result<String> {
 }
 
 async fn carry_out(task: &Task) -> Result<Outcome> {
-    let storage = || storage::open(&task.destination, &std::env::vars().collect());
     match &task.step {
         Step::Save { etcd, origin, expire } => {
-            let storage = storage()?;
             let snapshot = open_snapshot(etcd).await?;
             let write = |file: &mut dyn Write| receive(snapshot, file);
-            let outcome = save(storage.clone(), &task.file, origin.clone(), Payload::Snapshot, write).await?;
-            Ok(delete_expired(&*storage, expire, outcome).await)
+            let outcome = save(task, origin.clone(), Payload::Snapshot, write).await?;
+            delete_expired(task, expire, outcome).await
         }
-        Step::External { etcd, step } => Box::pin(carry_out_external(storage()?, &task.file, etcd, step)).await,
-        Step::Verify => Ok(read(&*storage()?, &task.file, io::sink()).await?.0),
-        Step::Fetch { volume, checksum } => fetch(&*storage()?, &task.file, Path::new(volume), checksum).await,
+        Step::External { etcd, step } => Box::pin(carry_out_external(task, etcd, step)).await,
+        Step::Verify => Ok(read(task, io::sink()).await?.0),
+        Step::Fetch { volume, checksum } => fetch(task, Path::new(volume), checksum).await,
         Step::Swap { volume } => swap(Path::new(volume)).map(|()| Outcome::default()),
         Step::SaveMember { origin, .. } => {
             let Some(database) = member::database(Path::new(MEMBER))? else { return Ok(Outcome::default()) };
-            save(storage()?, &task.file, origin.clone(), Payload::Snapshot, |file| {
-                Ok(member::write_snapshot(database, file)?)
-            })
-            .await
+            save(task, origin.clone(), Payload::Snapshot, |file| Ok(member::write_snapshot(database, file)?)).await
         }
         Step::CheckMember { .. } => {
             member::database(Path::new(MEMBER))?.ok_or(EMPTY)?;
@@ -95,15 +90,53 @@ async fn carry_out(task: &Task) -> Result<Outcome> {
             member::write_snapshot(database, &mut snapshot)?;
             Ok(Outcome::default())
         }
+        Step::Nothing => Ok(Outcome::default()),
+        Step::Receive { volume } => Box::pin(stage(Path::new(volume))).await.map(|()| Outcome::default()),
+        Step::Send { to, checksum } => Box::pin(send(task, *to, checksum)).await,
+        Step::Offer { .. } => Box::pin(offer()).await.map(|()| Outcome::default()),
+        Step::SaveOffered { from, origin } => Box::pin(save_offered(task, *from, origin)).await,
     }
 }
 
-async fn carry_out_external(
-    storage: Arc<dyn ObjectStore>,
-    file: &str,
-    etcd: &Prefix,
-    step: &PrefixStep,
-) -> Result<Outcome> {
+async fn stage(volume: &Path) -> Result<()> {
+    let staging = empty_staging(volume)?;
+    let mut snapshot = File::create(staging.join(SNAPSHOT))?;
+    let mut stream = SyncIoBridge::new(relay::accept(&credentials()?).await?);
+    let received = spawn_blocking(move || io::copy(&mut stream, &mut snapshot)).await?.inspect_err(|_| {
+        // etcd may be started again, and needs the disk space.
+        let _ = fs::remove_dir_all(&staging);
+    });
+    received.map(drop).context("cannot put the snapshot on etcd's PV")
+}
+
+async fn send(task: &Task, to: IpAddr, checksum: &str) -> Result<Outcome> {
+    let (mut stream, (mut snapshot, pipe)) = (relay::connect(to, &credentials()?).await?, tokio::io::duplex(1 << 16));
+    let forward = async { anyhow::Ok(tokio::io::copy(&mut snapshot, &mut stream).await?) };
+    let ((outcome, key), _) = tokio::try_join!(read(task, SyncIoBridge::new(pipe)), forward)?;
+    ensure!(outcome.checksum == checksum, CHANGED);
+    relay::finish(stream).await?;
+    outcome.with_store_key(&key, &variable(STORE_KEY)?)
+}
+
+/// A member without data offers an empty stream.
+async fn offer() -> Result<()> {
+    let database = member::database(Path::new(MEMBER))?;
+    let mut stream = SyncIoBridge::new(relay::accept(&credentials()?).await?);
+    let write = move || database.map_or(Ok(()), |file| member::write_snapshot(file, &mut stream)).map(|()| stream);
+    relay::finish(spawn_blocking(write).await??.into_inner()).await
+}
+
+async fn save_offered(task: &Task, from: IpAddr, origin: &Origin) -> Result<Outcome> {
+    let mut stream = BufReader::new(relay::connect(from, &credentials()?).await?);
+    if stream.fill_buf().await?.is_empty() {
+        return Ok(Outcome::default());
+    }
+    let mut stream = SyncIoBridge::new(stream);
+    let write = move |file: &mut dyn Write| anyhow::Ok(io::copy(&mut stream, file).map(drop)?);
+    save(task, origin.clone(), Payload::Snapshot, write).await
+}
+
+async fn carry_out_external(task: &Task, etcd: &Prefix, step: &PrefixStep) -> Result<Outcome> {
     let path = Path::new(SCRATCH).join("keys");
     match step {
         PrefixStep::SaveKeys { origin, expire } => {
@@ -112,11 +145,11 @@ async fn carry_out_external(
             }
             let mut keys = File::open(&path)?;
             let write = move |file: &mut dyn Write| anyhow::Ok(io::copy(&mut keys, file).map(drop)?);
-            let outcome = save(storage.clone(), file, origin.clone(), Payload::Keys, write).await?;
-            Ok(delete_expired(&*storage, expire, outcome).await)
+            let outcome = save(task, origin.clone(), Payload::Keys, write).await?;
+            delete_expired(task, expire, outcome).await
         }
         PrefixStep::VerifyKeys => {
-            let (outcome, _) = read(&*storage, file, File::create(&path)?).await?;
+            let (outcome, _) = read(task, File::create(&path)?).await?;
             // The operator refuses another payload.
             if outcome.payload == Payload::Keys {
                 prefix::check(&path)?;
@@ -125,12 +158,12 @@ async fn carry_out_external(
             Ok(outcome)
         }
         PrefixStep::FetchKeys { checksum } => {
-            let (outcome, key) = read(&*storage, file, io::sink()).await?;
+            let (outcome, key) = read(task, io::sink()).await?;
             ensure!(outcome.checksum == *checksum, CHANGED);
             outcome.with_store_key(&key, &variable(STORE_KEY)?)
         }
         PrefixStep::WriteKeys { checksum } => {
-            let (outcome, _) = read(&*storage, file, File::create(&path)?).await?;
+            let (outcome, _) = read(task, File::create(&path)?).await?;
             ensure!(outcome.checksum == *checksum, CHANGED);
             log_in(etcd).await?.import(&path).await?;
             Ok(outcome)
@@ -138,15 +171,22 @@ async fn carry_out_external(
     }
 }
 
-async fn delete_expired(storage: &dyn ObjectStore, files: &[String], mut outcome: Outcome) -> Outcome {
-    for file in files {
+async fn delete_expired(task: &Task, files: &[String], mut outcome: Outcome) -> Result<Outcome> {
+    let (storage, mut files) = (storage::of(task)?, files.to_vec());
+    if let Some(retention) = &task.retention {
+        match retention::expired(&*storage, &task.file, retention).await {
+            Ok(expired) => files = expired,
+            Err(error) => outcome.warning = format!("{:.500}", format!("cannot list the older files: {error}")),
+        }
+    }
+    for file in &files {
         match storage.delete(&file.as_str().into()).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => outcome.expired.push(file.clone()),
             // The next backup tries again.
             Err(error) => outcome.warning = format!("{:.500}", format!("cannot delete {file}: {error}")),
         }
     }
-    outcome
+    Ok(outcome)
 }
 
 fn credentials() -> Result<Credentials> {
@@ -195,15 +235,14 @@ fn receive(mut snapshot: Snapshot, file: &mut dyn Write) -> Result<()> {
 
 /// The file appears whole or not at all.
 async fn save(
-    storage: Arc<dyn ObjectStore>,
-    file: &str,
+    task: &Task,
     origin: Origin,
     payload: Payload,
     write_payload: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
 ) -> Result<Outcome> {
     let manifest =
         serde_json::to_string(&Manifest { origin: origin.clone(), encryption_key: variable(STORE_KEY)?, payload })?;
-    let key = variable(BACKUP_KEY)?;
+    let (key, storage, file) = (storage::key(task)?, storage::of(task)?, task.file.as_str());
     let mut upload = BufWriter::with_capacity(storage, file.into(), PART_SIZE).with_max_concurrency(1);
     spawn_blocking(move || {
         let (runtime, mut checksum, mut outcome) = (Handle::current(), Sha256::new(), Outcome::default());
@@ -229,13 +268,9 @@ async fn save(
 }
 
 /// Opens the whole file. Returns what it found, and the key to the Secrets in the snapshot.
-async fn read(
-    storage: &dyn ObjectStore,
-    file: &str,
-    mut snapshot: impl Write + Send + 'static,
-) -> Result<(Outcome, String)> {
-    let (key, found) =
-        (variable(BACKUP_KEY)?, storage.get(&file.into()).await.with_context(|| format!("cannot open {file}"))?);
+async fn read(task: &Task, mut snapshot: impl Write + Send + 'static) -> Result<(Outcome, String)> {
+    let (key, file) = (storage::key(task)?, task.file.as_str());
+    let found = storage::of(task)?.get(&file.into()).await.with_context(|| format!("cannot open {file}"))?;
     spawn_blocking(move || {
         let (mut checksum, mut outcome) = (Sha256::new(), Outcome::default());
         let bytes = InspectReader::new(StreamReader::new(found.into_stream().map_err(io::Error::other)), |bytes| {
@@ -260,9 +295,9 @@ fn empty_staging(volume: &Path) -> Result<PathBuf> {
     Ok(staging)
 }
 
-async fn fetch(storage: &dyn ObjectStore, file: &str, volume: &Path, checksum: &str) -> Result<Outcome> {
+async fn fetch(task: &Task, volume: &Path, checksum: &str) -> Result<Outcome> {
     let staging = empty_staging(volume)?;
-    let (outcome, key) = read(storage, file, File::create(staging.join(SNAPSHOT))?).await.inspect_err(|_| {
+    let (outcome, key) = read(task, File::create(staging.join(SNAPSHOT))?).await.inspect_err(|_| {
         // etcd may be started again, and needs the disk space.
         let _ = fs::remove_dir_all(&staging);
     })?;

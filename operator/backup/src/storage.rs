@@ -11,10 +11,12 @@ use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::local::LocalFileSystem;
 use object_store::prefix::PrefixStore;
 use object_store::{Certificate, ClientOptions, ObjectStore};
+use ring::hmac;
 use sublet_crds::BackupDestination;
-use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::crypto::ring::default_provider;
 
-use crate::task::{ACCESS_KEY, AZURE_KEY, GCS_KEY, S3_AUTHORITY, SECRET_KEY, TIMEOUT, VOLUME};
+use crate::archive::passphrase;
+use crate::task::{ACCESS_KEY, AZURE_KEY, BACKUP_KEY, GCS_KEY, S3_AUTHORITY, SECRET_KEY, TIMEOUT, Task, VOLUME};
 
 /// The variables that the Job's pod gets from the user's Secrets: each with its Secret and the entry there.
 pub fn secret_variables(destination: &BackupDestination) -> Vec<(&'static str, String, &'static str)> {
@@ -23,7 +25,7 @@ pub fn secret_variables(destination: &BackupDestination) -> Vec<(&'static str, S
     let gcs = gcs.as_ref().and_then(|gcs| gcs.credentials_secret_name.clone());
     let azure = azure.as_ref().and_then(|azure| azure.credentials_secret_name.clone());
     let all = [
-        (crate::task::BACKUP_KEY, Some(key_secret_name.clone()), "key"),
+        (BACKUP_KEY, Some(key_secret_name.clone()), "key"),
         (ACCESS_KEY, s3.clone(), ACCESS_KEY),
         (SECRET_KEY, s3.clone(), SECRET_KEY),
         (S3_AUTHORITY, s3, "ca.crt"),
@@ -31,6 +33,26 @@ pub fn secret_variables(destination: &BackupDestination) -> Vec<(&'static str, S
         (AZURE_KEY, azure, AZURE_KEY),
     ];
     all.into_iter().filter_map(|(variable, secret, entry)| Some((variable, secret?, entry))).collect()
+}
+
+/// The task's destination, or its folder there.
+pub fn of(task: &Task) -> Result<Arc<dyn ObjectStore>> {
+    let store = open(&task.destination, &std::env::vars().collect())?;
+    Ok(Arc::new(PrefixStore::new(store, task.folder.as_deref().unwrap_or_default())))
+}
+
+/// The key to the files in [`of`].
+pub fn key(task: &Task) -> Result<String> {
+    let given = std::env::var(BACKUP_KEY).ok().with_context(|| format!("{BACKUP_KEY} is not set, or is not text"))?;
+    derive(&given, task.folder.as_deref())
+}
+
+/// This is a stored format, which the manual repeats with `openssl`.
+fn derive(given: &str, folder: Option<&str>) -> Result<String> {
+    let given = passphrase(given)?;
+    let derived =
+        |folder: &str| hex::encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, given.as_bytes()), folder.as_bytes()));
+    Ok(folder.map_or_else(|| given.to_owned(), derived))
 }
 
 /// `environment` has the credentials, from a Secret or from the cloud's webhook for workload identity.
@@ -67,7 +89,7 @@ pub fn open(destination: &BackupDestination, environment: &BTreeMap<String, Stri
 
 fn client_options(environment: &BTreeMap<String, String>) -> Result<ClientOptions> {
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is the provider that kube uses here")]
-    let _ = ring::default_provider().install_default();
+    let _ = default_provider().install_default();
     let private = environment.get(S3_AUTHORITY).map(|pem| Certificate::from_pem_bundle(pem.as_bytes())).transpose();
     // The image has no CAs of its own.
     let public = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().filter_map(|der| Certificate::from_der(der).ok());

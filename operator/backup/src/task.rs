@@ -1,5 +1,6 @@
 //! What the operator and a Job's container tell each other.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -39,6 +40,8 @@ pub const STAGING: &str = "restore";
 pub const SNAPSHOT: &str = "snapshot.db";
 /// What etcdutl makes of it, beside it.
 pub const RESTORED: &str = "data";
+/// Where a pod that has a member's PV waits for the Job that has a class's destination.
+pub const RELAY_PORT: u16 = 2379;
 /// The exit code of a failure that a second attempt would meet too.
 pub const HOPELESS: i32 = 3;
 
@@ -50,6 +53,27 @@ pub struct Task {
     pub step: Step,
     pub destination: BackupDestination,
     pub file: String,
+    /// At a class's destination: the tenant, as `namespace/name`, whose folder and key are used.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
+    /// Which of the folder's files are deleted once this one is written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Retention>,
+}
+
+impl Task {
+    /// For a step that opens no file.
+    pub fn without_file(step: Step) -> Self {
+        Self { step, destination: BackupDestination::default(), file: String::new(), folder: None, retention: None }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Retention {
+    /// This many of the newest stay.
+    pub keep: usize,
+    /// So do all from this time on, as it is written in a file's name.
+    pub since: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -68,6 +92,16 @@ pub enum Step {
     CheckMember { member: usize },
     /// As `Fetch`, with a stopped member's data in place of a file's.
     CopyMember { member: usize, volume: String },
+    /// Does nothing, in a pod that shows that etcdutl runs.
+    Nothing,
+    /// With `Send`, it takes the place of `Fetch` for a class's destination, which a pod with etcd's PV cannot open.
+    Receive { volume: String },
+    /// Gives the file's snapshot to the pod that receives it.
+    Send { to: IpAddr, checksum: String },
+    /// With `SaveOffered`, it takes the place of `SaveMember` likewise.
+    Offer { member: usize },
+    /// Writes the file from the snapshot that a pod offers.
+    SaveOffered { from: IpAddr, origin: Origin },
     /// For a tenant in an external etcd.
     External { etcd: Prefix, step: PrefixStep },
 }

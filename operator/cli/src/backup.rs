@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use http::Method;
 use serde_json::{Value, json};
 use sublet_core::json::{Json, difference, without_nulls};
-use sublet_core::resource::{BACKUP, STATEFUL_SET};
+use sublet_core::resource::{BACKUP, CLASS, STATEFUL_SET};
 use sublet_runtime::api::Filter;
 
 use crate::host::{Host, explained};
@@ -65,7 +65,11 @@ pub fn saved(backup: &Value) -> Result<Step> {
 
 pub async fn save(host: &Host, arguments: Save) -> Result<()> {
     let tenant = &arguments.tenant;
-    let has_destination = host.cluster(tenant).await?.has("spec.backups.destination");
+    let cluster = host.cluster(tenant).await?;
+    // A user who may not read the class learns from the backup's status that it has no destination either.
+    let class = host.api.get(&CLASS.at("", cluster.at("spec.className").as_str().unwrap_or("default"))).await;
+    let both = [Some(cluster), class.ok().flatten()];
+    let has_destination = both.iter().any(|one| one.as_ref().is_none_or(|one| one.has("spec.backups.destination")));
     ensure!(has_destination, "{tenant} has nowhere to put a backup: set its spec.backups.destination");
     let metadata = arguments
         .name

@@ -16,6 +16,7 @@ use sublet_runtime::metrics::{self, IntCounterVec, IntGaugeVec};
 
 use crate::condition::{self, ANNOTATIONS_HONORED, STALLED};
 use crate::kinds::Kind;
+use crate::resolve::backups::in_force;
 use crate::store::Store;
 
 const PERIOD: Duration = Duration::from_secs(10);
@@ -48,6 +49,8 @@ static FAILED: LazyLock<IntGaugeVec> = LazyLock::new(|| {
 static OVERDUE: LazyLock<IntGaugeVec> = LazyLock::new(|| {
     metrics::gauge("sublet_backup_overdue", "Whether no backup has completed since one was last due.", &[CLUSTER])
 });
+static REQUIRED: LazyLock<IntGaugeVec> =
+    LazyLock::new(|| metrics::gauge("sublet_backup_required", "Set if a tenant's class requires backups.", &[CLUSTER]));
 
 pub fn count_reconcile(is_ok: bool) {
     RECONCILES.with_label_values(&[if is_ok { "ok" } else { "error" }]).inc();
@@ -69,7 +72,7 @@ struct Published;
 
 impl Drop for Published {
     fn drop(&mut self) {
-        for gauge in [&DEPTH, &READY, &DROPPED, &AT_RISK, &SUCCEEDED, &FAILED, &OVERDUE] {
+        for gauge in [&DEPTH, &READY, &DROPPED, &AT_RISK, &SUCCEEDED, &FAILED, &OVERDUE, &REQUIRED] {
             gauge.reset();
         }
     }
@@ -98,7 +101,13 @@ fn publish(store: &Store) -> Published {
         metrics::set(&DROPPED, &[name.as_str()], cluster.condition(ANNOTATIONS_HONORED).is_some().into());
         let is_at_risk = cluster.conditions().iter().any(|one| is_risk(&one.type_, &one.status, &one.reason));
         metrics::set(&AT_RISK, &[name.as_str()], is_at_risk.into());
-        let figures = standing(&cluster.spec.backups, &backups.remove(&key).unwrap_or_default(), Timestamp::now());
+        let (policy, mut taken) = (store.class_of(&cluster).backups, backups.remove(&key).unwrap_or_default());
+        if policy.required {
+            metrics::set(&REQUIRED, &[name.as_str()], 1);
+            // One at a destination of the tenant's own does not meet the requirement.
+            taken.retain(|backup| backup.spec.destination.is_none());
+        }
+        let figures = standing(&in_force(&cluster.spec.backups, &policy), &taken, Timestamp::now());
         for (gauge, figure) in [&SUCCEEDED, &FAILED, &OVERDUE].into_iter().zip(figures) {
             if let Some(figure) = figure {
                 gauge.with_label_values(&[name.as_str()]).set(figure);

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use sublet_core::json::Json;
-use sublet_core::names::{CLUSTER, REPORT, TenantId};
+use sublet_core::names::{CLUSTER, REPORT, TenantId, hash};
 use sublet_core::resource::Key;
 
 // The values of the label `sublet.dev/component`.
@@ -54,6 +54,14 @@ impl Names {
     /// `NAME-suffix` in the VirtualCluster's namespace.
     pub fn suffixed(&self, suffix: &str) -> Key {
         Key::new(&self.key.namespace, &format!("{}-{suffix}", self.key.name))
+    }
+
+    /// What a Job of [`Self::suffixed`] is called in the operator's namespace. Its name ends with a hash, and so does
+    /// this, within the length of a label.
+    pub fn at_operator(&self, job: &Key) -> Key {
+        let verb = job.name.rsplit('-').nth(1).unwrap_or_default();
+        let unique = hash(&[&job.namespace, &self.key.name, &job.name]);
+        Key::new(&self.operator_namespace, &format!("{:.40}-{verb}-{unique}", self.id.as_str()))
     }
 
     pub fn pod(&self, ordinal: usize) -> Key {

@@ -19,7 +19,7 @@ use crate::condition::has_reason;
 use crate::control_plane::{ControlPlane, etcd_size};
 use crate::history::{History, ReadError};
 use crate::kinds::{Kind, Watched, parse_leniently};
-use crate::names::{COUNTED_BY, Names, PLUGIN, SYNCER};
+use crate::names::{BACKUP, COUNTED_BY, Names, PLUGIN, SYNCER};
 use crate::options::Install;
 use crate::pki::Keys;
 use crate::records::{EtcdAccount, RestoreRecord};
@@ -193,7 +193,10 @@ impl<'a> Observed<'a> {
     pub fn pods(&self, component: &str) -> Vec<Pod> {
         let names = &self.names;
         let home = if [SYNCER, PLUGIN].contains(&component) { &names.operator_namespace } else { &names.key.namespace };
-        let is_its = |pod: &&Value| pod.namespace() == home && pod.label(COMPONENT) == Some(component);
+        // A Job that opens a class's destination runs in the operator's namespace.
+        let is_home =
+            |namespace: &str| namespace == home || component == BACKUP && namespace == names.operator_namespace;
+        let is_its = |pod: &&Value| is_home(pod.namespace()) && pod.label(COMPONENT) == Some(component);
         self.list_json::<Pod>().filter(is_its).filter_map(Pod::parse).collect()
     }
 

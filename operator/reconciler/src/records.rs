@@ -84,7 +84,7 @@ pub enum RestoreStage {
 #[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct RestoreRequest {
-    /// Empty with `from_member` or `undo`, as is the destination.
+    /// Empty with `from_member` or `undo`, as is the destination. With a file, an empty destination is the class's.
     pub file: String,
     pub destination: BackupDestination,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -141,8 +141,8 @@ impl RestoreRequest {
         if restore.file.is_empty() {
             return (request.undo || request.from_member.is_some()).then_some(request);
         }
-        let destination = restore.destination.as_ref().or(spec.backups.destination.as_ref())?;
-        Some(Self { file: restore.file.clone(), destination: destination.clone(), ..request })
+        let destination = restore.destination.as_ref().or(spec.backups.destination.as_ref());
+        Some(Self { file: restore.file.clone(), destination: destination.cloned().unwrap_or_default(), ..request })
     }
 
     /// Requests with the same ID are carried out once. No file's name has a colon.

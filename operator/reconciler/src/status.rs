@@ -87,6 +87,7 @@ fn missed_backups(observed: &Observed<'_>, outcome: &Outcome, decision: &Decisio
     };
     let cluster = &observed.cluster;
     let has_schedule = cluster.spec.backups.schedule.is_some()
+        || observed.admitting_class.backups.schedule.is_some()
         || observed.invalid_spec.is_some() && cluster.condition(BACKED_UP).is_some();
     let cause = Reason::Waiting.because(format!("no backup is taken while the tenant is {state}"));
     has_schedule.then(|| Condition::new(BACKED_UP, false, cause))

@@ -32,6 +32,12 @@ tests:
       - {series: 'sublet_backup_last_failed{virtual_cluster="well"}', values: 0+0x180}
       - {series: 'sublet_backup_last_failed{virtual_cluster="ill"}', values: 1+0x180}
       - {series: 'sublet_backup_overdue{virtual_cluster="asleep"}', values: 1+0x180}
+      - {series: 'sublet_backup_overdue{virtual_cluster="paused"}', values: 1+0x180}
+      - {series: 'sublet_tenant_ready{virtual_cluster="required",reason="Paused"}', values: 0+0x180}
+      - {series: 'sublet_backup_required{virtual_cluster="required"}', values: 1+0x180}
+      - {series: 'sublet_backup_overdue{virtual_cluster="required"}', values: 1+0x180}
+      - {series: 'sublet_backup_required{virtual_cluster="well"}', values: 1+0x180}
+      - {series: 'sublet_backup_overdue{virtual_cluster="well"}', values: 0+0x180}
       - {series: 'sublet_backup_overdue{virtual_cluster="ill"}', values: 1+0x180}
       - {series: 'etcd_mvcc_db_total_size_in_bytes{job="sublet-etcd",virtual_cluster="ill"}', values: 90+0x180}
       - {series: 'etcd_server_quota_backend_bytes{job="sublet-etcd",virtual_cluster="ill"}', values: 100+0x180}
@@ -46,6 +52,7 @@ tests:
           - {labels: '{alertname="SubletCertificateExpiring",virtual_cluster="ill"}', value: 1}
           - {labels: '{alertname="SubletBackupFailed",virtual_cluster="ill"}', value: 1}
           - {labels: '{alertname="SubletBackupOverdue",virtual_cluster="ill"}', value: 1}
+          - {labels: '{alertname="SubletBackupOverdue",virtual_cluster="required"}', value: 1}
           - {labels: '{alertname="SubletStoreFilling",virtual_cluster="ill"}', value: 1}
           - {labels: '{alertname="SubletAnnotationsDropped",virtual_cluster="ill"}', value: 1}
           - {labels: '{alertname="SubletTenantAtRisk",virtual_cluster="ill"}', value: 1}

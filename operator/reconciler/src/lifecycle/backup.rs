@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::json;
-use sublet_backup::{Outcome, PrefixStep, Step, Task};
+use sublet_backup::{Outcome, PrefixStep, Retention, Step};
 use sublet_core::json::{difference, without_nulls};
 use sublet_core::names::hash;
 use sublet_core::pod_spec::{default, labels};
@@ -32,6 +31,7 @@ const VERB: &str = "backup";
 /// Label on a backup that the schedule made, and that counts towards `keep`.
 const SCHEDULED: &str = "sublet.dev/scheduled";
 const LATE: Duration = Duration::from_hours(1);
+const TIME: &str = "%Y%m%dT%H%M%SZ";
 const DEFAULT_KEEP: u32 = 7;
 /// The expired files' names must fit in a termination message.
 const EXPIRED_AT_ONCE: usize = 10;
@@ -48,7 +48,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
         decision.conditions.push(summary(&backups, problem));
     }
     let mut open: Vec<_> = backups.iter().filter(|backup| !is_finished(backup)).collect();
-    open.sort_by_key(|backup| !observed.has::<Job>(&job_key(config, backup)));
+    open.sort_by_key(|backup| !backup_job::exists(observed, &job_key(config, backup)));
     for backup in open.iter().skip(1) {
         let waiting = Reason::Waiting.because("an earlier backup goes first");
         decision.write(observed, report(observed, backup, waiting, default()));
@@ -74,7 +74,7 @@ pub fn while_stalled(observed: &Observed<'_>) -> Result<Decision, ReadError> {
 /// Whether a Job is reading etcd's data, or is about to.
 pub fn is_running(config: &Config<'_>, observed: &Observed<'_>) -> bool {
     let mut open = observed.list().filter(|backup: &Backup| !is_finished(backup) && !backup.is_terminating());
-    open.any(|backup| obstacle(observed).is_none() || observed.has::<Job>(&job_key(config, &backup)))
+    open.any(|backup| obstacle(observed).is_none() || backup_job::exists(observed, &job_key(config, &backup)))
 }
 
 fn is_finished(backup: &Backup) -> bool {
@@ -130,7 +130,7 @@ fn follow(
     let (labels, namespace, name) = (Some(labels(&[(SCHEDULED, "true")])), Some(key.namespace), Some(key.name));
     let spec = VirtualClusterBackupSpec {
         cluster_name: config.names.key.name.clone(),
-        destination: config.spec.backups.destination.clone(),
+        destination: config.backups.destination.clone(),
     };
     let backup = Backup { metadata: ObjectMeta { labels, namespace, name, ..default() }, spec, status: None };
     decision.try_write(observed, [Write::create(&backup)])
@@ -170,8 +170,18 @@ fn surplus(backups: &[Backup], backup: &Backup, store: &str, keep: u32) -> Vec<S
 
 /// The name sorts by time, and is unique even in a shared destination.
 fn file_name(backup: &Backup) -> String {
-    let created = backup.created().unwrap_or_default().strftime("%Y%m%dT%H%M%SZ");
+    let created = backup.created().unwrap_or_default().strftime(TIME);
     format!("{}_{}_{created}_{}.sublet", backup.key().namespace, backup.spec.cluster_name, hash(&[backup.uid()]))
+}
+
+/// A class keeps the backups of its last `keep` scheduled times, however many the tenant's admin takes meanwhile.
+fn retention(config: &Config<'_>, observed: &Observed<'_>, keep: u32) -> Retention {
+    let keep = usize::try_from(keep).unwrap_or(usize::MAX);
+    let since = config.backup_schedule.as_ref().and_then(|schedule| {
+        let earlier = |time: &jiff::Timestamp| schedule.last_before(*time - Duration::from_secs(1));
+        std::iter::successors(schedule.last_before(observed.now), earlier).take(keep).last()
+    });
+    Retention { keep, since: since.map(|time| time.strftime(TIME).to_string()) }
 }
 
 /// Runs a backup's Job, and returns the writes that record its status.
@@ -182,17 +192,26 @@ fn take(
     backup: &Backup,
     backups: &[Backup],
 ) -> Result<Vec<Write>, ReadError> {
-    let (settings, key, store) = (&config.spec.backups, job_key(config, backup), &observed.report.store);
+    let (settings, key, store) = (&config.backups, job_key(config, backup), &observed.report.store);
     let only = |reason: Reason, message: &str| {
         Ok(report(observed, backup, reason.because(message), default()).into_iter().collect())
     };
-    let Some(destination) = backup.spec.destination.clone().or_else(|| settings.destination.clone()) else {
-        return only(Reason::Failed, "there is no destination, neither here nor in the VirtualCluster's spec.backups");
-    };
-    if let Some(why) = obstacle(observed).filter(|_| !observed.has::<Job>(&key)) {
+    let place =
+        match config.place(backup.spec.destination.as_ref().or(settings.destination.as_ref()), &file_name(backup)) {
+            Ok(place) => place,
+            Err(why) => return only(Reason::Failed, &why),
+        };
+    let (is_new, is_in_folder) = (!backup_job::exists(observed, &key), place.folder.is_some());
+    if let Some(why) = obstacle(observed).filter(|_| is_new) {
         return only(Reason::Waiting, why);
     }
-    let expire = surplus(backups, backup, store, settings.keep.unwrap_or(DEFAULT_KEEP));
+    let keep = settings.keep.unwrap_or(DEFAULT_KEEP);
+    let expire = if is_in_folder { Vec::new() } else { surplus(backups, backup, store, keep) };
+    // In a folder, the names alone decide what expires.
+    let file = |store: &str| {
+        let plain = file_name(backup);
+        if is_in_folder { format!("{}_{}.sublet", plain.trim_end_matches(".sublet"), hash(&[store])) } else { plain }
+    };
     let origin = backup_job::origin(config, observed);
     let of_prefix = PrefixStep::SaveKeys { origin: origin.clone(), expire: expire.clone() };
     let step = backup_job::external(config, observed, of_prefix).unwrap_or_else(|| Step::Save {
@@ -200,30 +219,31 @@ fn take(
         expire,
         origin,
     });
-    match backup_job::run(
-        decision,
-        config,
-        observed,
-        (&key, &Task { step, destination, file: file_name(backup) }),
-        Vec::new(),
-    )? {
+    let mut task = place.task(step, &file(store));
+    task.retention = (is_in_folder && is_new).then(|| retention(config, observed, keep));
+    match backup_job::run(decision, config, observed, (&key, &task), Vec::new())? {
         JobState::Creating => Ok(Vec::new()),
         JobState::Running(how) => only(Reason::Running, &how),
         JobState::Failed(why) => only(Reason::Failed, &why),
         JobState::Done(outcome) if outcome.checksum.is_empty() => {
             only(Reason::Failed, "etcd has none of the tenant's objects")
         }
-        JobState::Done(outcome) => Ok(complete(observed, backup, backups, *outcome)),
+        JobState::Done(outcome) => Ok(complete(observed, backup, backups, file(&outcome.origin.store), *outcome)),
     }
 }
 
-fn complete(observed: &Observed<'_>, backup: &Backup, backups: &[Backup], outcome: Outcome) -> Vec<Write> {
-    let is_expired =
-        |old: &&Backup| is_scheduled(old) && file_of(old).is_some_and(|file| outcome.expired.contains(file));
+fn complete(
+    observed: &Observed<'_>,
+    backup: &Backup,
+    backups: &[Backup],
+    file: String,
+    outcome: Outcome,
+) -> Vec<Write> {
+    let is_expired = |old: &&Backup| file_of(old).is_some_and(|file| outcome.expired.contains(file));
     let mut writes: Vec<_> = backups.iter().filter(is_expired).map(|old| Write::delete(old, None)).collect();
     let message = format!("It holds the tenant's objects, and not the data in its PVs. {}", outcome.warning);
     let status = VirtualClusterBackupStatus {
-        file: Some(file_name(backup)),
+        file: Some(file),
         checksum: Some(outcome.checksum),
         size_bytes: outcome.size.try_into().ok(),
         completed_at: Some(Time(observed.now)),

@@ -1,14 +1,16 @@
 //! Starts the Job of a backup or a restore, and reports its state.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, ServiceAccount};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, Secret, ServiceAccount};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use sublet_backup::{Origin, Outcome, Prefix, PrefixStep, Step, Task};
 use sublet_core::names::hash;
 use sublet_core::reason::Reason;
-use sublet_core::resource::{JOB, Key};
+use sublet_core::resource::{JOB, Key, NETWORK_POLICY, SECRET};
 
 use crate::decision::{Decision, component};
 use crate::history::ReadError;
@@ -19,6 +21,7 @@ use crate::pods::{PodExt, is_waiting, last_line, terminated};
 use crate::records::EtcdAccount;
 use crate::resolve::Config;
 use crate::resources::backup_job::{TRANSFER, job};
+use crate::resources::{backup_login, network_policies};
 use crate::write::Write;
 
 /// Label by which the owner of a ServiceAccount agrees to its use. Without it, the right to create a VirtualCluster
@@ -40,6 +43,11 @@ pub fn key(config: &Config<'_>, verb: &str, identity: &str) -> Key {
     config.names.suffixed(&format!("{verb}-{}", hash(&[identity])))
 }
 
+/// Whether a Job of this key exists, in either namespace.
+pub fn exists(observed: &Observed<'_>, key: &Key) -> bool {
+    observed.has::<Job>(key) || observed.has::<Job>(&observed.names.at_operator(key))
+}
+
 /// What a backup that is taken now is of.
 pub fn origin(config: &Config<'_>, observed: &Observed<'_>) -> Origin {
     Origin {
@@ -57,19 +65,22 @@ pub fn external(config: &Config<'_>, observed: &Observed<'_>, step: PrefixStep) 
     Some(Step::External { etcd: Prefix { endpoints: account.etcd.endpoints, prefix, user }, step })
 }
 
-/// Deletes the Jobs with these verbs, except `kept`.
+/// Deletes the Jobs with these verbs, except `kept`, and what was made for them under their names.
 pub fn prune(decision: &mut Decision, observed: &Observed<'_>, verbs: &[&str], kept: Option<&Key>) {
-    let has_verb =
-        |name: &str| verbs.iter().any(|verb| name.starts_with(&observed.names.suffixed(&format!("{verb}-")).name));
+    let has_verb = |name: &str| name.rsplit('-').nth(1).is_some_and(|verb| verbs.contains(&verb));
+    let kept: Vec<_> = kept.into_iter().flat_map(|key| [key.clone(), observed.names.at_operator(key)]).collect();
     decision.prune(observed, |address, object| {
-        address.resource == JOB
+        [JOB, SECRET, NETWORK_POLICY].contains(&address.resource)
             && component(object) == BACKUP
             && has_verb(&address.key.name)
-            && Some(&address.key) != kept
+            && !kept.contains(&address.key)
     });
 }
 
 /// Unless the Job exists, creates it after the writes in `first`.
+///
+/// A class's destination is opened only in the operator's namespace, and etcd's PVCs are in the VirtualCluster's. So a
+/// step that needs both has a Job in each, and that of the operator's namespace gives the outcome.
 pub fn run(
     decision: &mut Decision,
     config: &Config<'_>,
@@ -77,11 +88,88 @@ pub fn run(
     (key, task): (&Key, &Task),
     mut first: Vec<Write>,
 ) -> Result<JobState, ReadError> {
-    if let Some(job) = observed.get::<Job>(key) {
-        let mut pods = observed.pods(BACKUP);
-        pods.retain(|pod| pod.metadata.owner_references.iter().flatten().any(|owner| owner.uid == job.uid()));
-        pods.sort_by_key(Kind::created);
-        return Ok(state(&job, &pods, observed.now));
+    if task.folder.is_none() {
+        return run_one(decision, config, observed, (key, task), first);
+    }
+    let peer = pod_ip(observed, key);
+    let (near, far) = match task.step.clone() {
+        Step::Fetch { volume, checksum } => (Step::Receive { volume }, peer.map(|to| Step::Send { to, checksum })),
+        Step::SaveMember { member, origin } => {
+            (Step::Offer { member }, peer.map(|from| Step::SaveOffered { from, origin }))
+        }
+        Step::Verify => (Step::Nothing, Some(Step::Verify)),
+        _ => return run_at_operator(decision, config, observed, (key, task), first),
+    };
+    if !matches!(near, Step::Nothing) && !observed.has::<Job>(key) {
+        if exists(observed, key) {
+            return Ok(JobState::Failed(format!("the Job {} was deleted before its result was read", key.name)));
+        } else if !observed.has::<NetworkPolicy>(key) && !config.class.network.unisolated {
+            first.push(Write::create(&network_policies::for_relay(config, key)));
+        }
+    }
+    let near = run_one(decision, config, observed, (key, &Task::without_file(near)), first)?;
+    // A pod that has ended may have no address any more.
+    let far = match (observe(observed, &config.names.at_operator(key)), far) {
+        (Some(state), _) => state,
+        (None, Some(step)) if !matches!(near, JobState::Failed(_)) => {
+            run_at_operator(decision, config, observed, (key, &Task { step, ..task.clone() }), Vec::new())?
+        }
+        (None, _) if matches!(near, JobState::Done(_)) => JobState::Failed(format!("{} ended alone", key.name)),
+        (None, _) => return Ok(near),
+    };
+    Ok(match (near, far) {
+        (JobState::Failed(near), JobState::Failed(far)) => JobState::Failed(format!("{far}; beside etcd's PV: {near}")),
+        // If the other is still running, it is about to fail too, and may know the cause.
+        (_, failed @ JobState::Failed(_)) => failed,
+        (JobState::Done(_), done @ JobState::Done(_)) => done,
+        (near, JobState::Done(_)) => near,
+        (_, far) => far,
+    })
+}
+
+fn run_at_operator(
+    decision: &mut Decision,
+    config: &Config<'_>,
+    observed: &Observed<'_>,
+    (key, task): (&Key, &Task),
+    mut first: Vec<Write>,
+) -> Result<JobState, ReadError> {
+    let key = config.names.at_operator(key);
+    if !observed.has::<Secret>(&key) && !observed.has::<Job>(&key) {
+        match backup_login::at_operator(config, observed, key.clone()) {
+            Ok(login) => first.push(Write::create(&login)),
+            Err(error) => return Ok(JobState::Failed(format!("the Job's certificate cannot be issued: {error}"))),
+        }
+    }
+    run_one(decision, config, observed, (&key, task), first)
+}
+
+/// Oldest first.
+fn pods_of(observed: &Observed<'_>, job: &Job) -> Vec<Pod> {
+    let mut pods = observed.pods(BACKUP);
+    pods.retain(|pod| pod.metadata.namespace == job.metadata.namespace);
+    pods.retain(|pod| pod.metadata.owner_references.iter().flatten().any(|owner| owner.uid == job.uid()));
+    pods.sort_by_key(Kind::created);
+    pods
+}
+
+fn pod_ip(observed: &Observed<'_>, key: &Key) -> Option<IpAddr> {
+    pods_of(observed, &observed.get::<Job>(key)?).pop()?.status?.pod_ip?.parse().ok()
+}
+
+fn observe(observed: &Observed<'_>, key: &Key) -> Option<JobState> {
+    observed.get::<Job>(key).map(|job| state(&job, &pods_of(observed, &job), observed.now))
+}
+
+fn run_one(
+    decision: &mut Decision,
+    config: &Config<'_>,
+    observed: &Observed<'_>,
+    (key, task): (&Key, &Task),
+    mut first: Vec<Write>,
+) -> Result<JobState, ReadError> {
+    if let Some(state) = observe(observed, key) {
+        return Ok(state);
     }
     if let Some(name) = &task.destination.service_account_name {
         let account = observed.read::<ServiceAccount>(&Key::new(&key.namespace, name))?;

@@ -9,12 +9,12 @@ use std::time::Duration;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::json;
-use sublet_backup::{Origin, Payload, PrefixStep, Step, Task};
+use sublet_backup::{Origin, Payload, PrefixStep, Step};
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
 use sublet_core::sleep::State;
-use sublet_crds::{Conditions, VirtualCluster};
+use sublet_crds::{BackupDestination, Conditions, VirtualCluster};
 
 use self::attempt::{ASK_AGAIN, Attempt};
 use super::backup;
@@ -190,7 +190,10 @@ impl Restore<'_> {
         }
         let key = backup_job::key(config, "verify", &json!(source).to_string());
         let step = backup_job::external(config, observed, PrefixStep::VerifyKeys).unwrap_or(Step::Verify);
-        let task = Task { step, destination: source.destination.clone(), file: source.file.clone() };
+        let task = match config.place(Some(&source.destination), &source.file) {
+            Ok(place) => place.task(step, &source.file),
+            Err(why) => return Ok(refused(why)),
+        };
         self.job = Some(key.clone());
         let outcome = match backup_job::run(&mut self.decision, config, observed, (&key, &task), Vec::new())? {
             JobState::Creating => return Ok(Reason::Verifying.because("")),
@@ -203,6 +206,7 @@ impl Restore<'_> {
         let version = if config.rolled_back().is_some() { &config.in_use.0 } else { &versions.kubernetes };
         let has_waited = observed
             .get::<Job>(&key)
+            .or_else(|| observed.get(&config.names.at_operator(&key)))
             .as_ref()
             .and_then(Kind::created)
             .is_some_and(|since| since + LONGEST_WAIT < observed.now);
@@ -227,7 +231,9 @@ impl Restore<'_> {
             None => (RestoreStage::Prepare, Saved::Nothing("etcd had no bound PVC".into())),
             Some((&member, others)) => {
                 // The file's destination may be another tenant's, or only be readable.
-                let destination = config.spec.backups.destination.clone().unwrap_or(source.destination);
+                let destination = config.backups.destination.clone();
+                let of_class = config.class.backups.destination.as_ref().map(|_| BackupDestination::default());
+                let destination = destination.or(of_class).unwrap_or(source.destination);
                 if let Some(why) = volumes::obstacle_to_saving(observed, &destination, member)? {
                     return Ok(refused(why));
                 }

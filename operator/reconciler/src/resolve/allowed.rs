@@ -71,6 +71,7 @@ pub fn excesses(class: &VirtualClusterClassSpec, spec: &VirtualClusterSpec) -> V
     if spec.nodes.write_back && !(class.nodes.allow_write_back && class.nodes.selector.is_some()) {
         found.push("spec.nodes.writeBack, which needs its nodes.allowWriteBack and nodes.selector".into());
     }
+    found.extend(super::backups::overridden(&spec.backups, &class.backups));
     let (asked, declared) = (names(&spec.plugins, |one| &one.name), names(&class.plugins, |one| &one.name));
     found.extend(unlisted("the plugin", &asked, "list of plugins", &declared));
     match (&spec.argocd, &class.argocd) {

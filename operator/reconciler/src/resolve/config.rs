@@ -14,9 +14,11 @@ use sublet_core::resource::Key;
 use sublet_core::schedule::Schedule;
 use sublet_core::selector::{Invalid, Selector};
 use sublet_crds::{
-    CloudIdentity, Components, ExternalEtcd, Plugin, VirtualCluster, VirtualClusterClassSpec, VirtualClusterSpec,
+    BackupDestination, Backups, CloudIdentity, Components, ExternalEtcd, Plugin, VirtualCluster,
+    VirtualClusterClassSpec, VirtualClusterSpec,
 };
 
+use super::backups::{self, Place};
 use crate::control_plane::MAX_REPLICAS;
 use crate::names::Names;
 use crate::observe::Observed;
@@ -50,6 +52,8 @@ pub struct Config<'a> {
     pub syncer_nodes: Selector,
     pub control_plane_nodes: Selector,
     pub service_ranges: Vec<String>,
+    /// `spec.backups` under the class's policy.
+    pub backups: Backups,
     pub backup_schedule: Option<Schedule>,
 }
 
@@ -120,8 +124,9 @@ impl<'a> Config<'a> {
         let too_old =
             || Reason::HostTooOld.because("the host has no ServiceCIDR: it must run Kubernetes 1.33 or later");
         let service_cidr = observed.get::<ServiceCIDR>(&Key::new("", "kubernetes")).ok_or_else(too_old)?;
-        let zone = spec.backups.time_zone.as_deref().unwrap_or_default();
-        let backup_schedule = spec.backups.schedule.as_deref().map(|cron| Schedule::parse(cron, zone)).transpose();
+        let backups = backups::in_force(&spec.backups, &class.backups);
+        let zone = backups.time_zone.as_deref().unwrap_or_default();
+        let backup_schedule = backups.schedule.as_deref().map(|cron| Schedule::parse(cron, zone)).transpose();
         Ok(Self {
             install: observed.install,
             names,
@@ -138,8 +143,17 @@ impl<'a> Config<'a> {
             control_plane_nodes: syncer_nodes.clone().and(control_plane_nodes),
             syncer_nodes,
             service_ranges: service_cidr.spec.and_then(|spec| spec.cidrs).unwrap_or_default(),
-            backup_schedule: backup_schedule.map_err(|why| invalid(format!("spec.backups: {why}")))?,
+            backup_schedule: backup_schedule.map_err(|why| {
+                let why = format!("spec.backups: {why}");
+                if backups.schedule == spec.backups.schedule { invalid(why) } else { invalid_class(spec, why) }
+            })?,
+            backups,
         })
+    }
+
+    /// See [`Place::of`].
+    pub fn place(&self, given: Option<&BackupDestination>, file: &str) -> Result<Place, String> {
+        Place::of(&self.names.key, &self.class.backups, given, file)
     }
 
     /// Why the tenant is Stalled, if it asks for `what` and may not.

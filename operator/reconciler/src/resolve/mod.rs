@@ -1,6 +1,7 @@
 //! A VirtualCluster and its class, checked against each other and resolved into what is to run.
 
 pub mod allowed;
+pub mod backups;
 mod bounds;
 mod checks;
 mod config;

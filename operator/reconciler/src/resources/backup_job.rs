@@ -6,8 +6,8 @@ use k8s_openapi::api::batch::v1::{
     Job, JobSpec, PodFailurePolicy, PodFailurePolicyOnExitCodesRequirement, PodFailurePolicyRule,
 };
 use k8s_openapi::api::core::v1::{
-    Affinity, Container, EnvVar, EnvVarSource, PersistentVolumeClaimVolumeSource, PodAffinity, PodSpec,
-    SecretKeySelector, Volume, VolumeMount,
+    Affinity, Container, EnvVar, EnvVarSource, PersistentVolumeClaimVolumeSource, PodAffinity, PodSecurityContext,
+    PodSpec, SecretKeySelector, Volume, VolumeMount,
 };
 use serde_json::json;
 use sublet_backup::{self as backup, Step, Task};
@@ -16,7 +16,7 @@ use sublet_core::resource::Key;
 
 use super::backup_login;
 use super::configuration::DATA;
-use super::desired::{MetadataExt, mount};
+use super::desired::{MetadataExt, mount, node_affinity};
 use crate::names::{BACKUP, CONTROL_PLANE, ETCD_PEER_PORT};
 use crate::resolve::Config;
 
@@ -28,32 +28,54 @@ const AZURE_IDENTITY: (&str, &str) = ("azure.workload.identity/use", "true");
 const POD_NAME: &str = "statefulset.kubernetes.io/pod-name";
 
 /// It has the control plane's placement and security context, so a restore's pod can mount etcd's PVC.
+///
+/// With a class's destination it runs in the operator's namespace. Then it takes nothing from the StatefulSet, which
+/// the tenant's admin can edit: not its placement, and not the image of etcdutl, which is recorded there.
 pub fn job(config: &Config<'_>, control_plane: Option<&PodSpec>, key: Key, task: &Task) -> Job {
+    let like = if task.folder.is_some() { like_syncer(config) } else { control_plane.cloned().unwrap_or_default() };
+    // A second pod would not find its partner.
+    let is_relayed =
+        matches!(task.step, Step::Receive { .. } | Step::Send { .. } | Step::Offer { .. } | Step::SaveOffered { .. });
     let codes =
         PodFailurePolicyOnExitCodesRequirement { operator: "In".into(), values: vec![backup::HOPELESS], ..default() };
     let rules = vec![PodFailurePolicyRule { action: "FailJob".into(), on_exit_codes: Some(codes), ..default() }];
     let uses_azure_identity = task.destination.azure.is_some() && task.destination.service_account_name.is_some();
     let metadata = config.template_metadata(BACKUP).with_labels(uses_azure_identity.then_some(AZURE_IDENTITY));
     let spec = JobSpec {
-        backoff_limit: Some(2),
+        backoff_limit: Some(if is_relayed { 0 } else { 2 }),
         active_deadline_seconds: Some(3600),
         pod_failure_policy: Some(PodFailurePolicy { rules }),
-        template: pod_spec::template(metadata, pod(config, control_plane.cloned().unwrap_or_default(), task)),
+        template: pod_spec::template(metadata, pod(config, like, &key, task)),
         ..default()
     };
     Job { metadata: config.metadata(BACKUP, key), spec: Some(spec), status: None }
 }
 
-fn pod(config: &Config<'_>, control_plane: PodSpec, task: &Task) -> PodSpec {
+fn like_syncer(config: &Config<'_>) -> PodSpec {
+    let (placement, run_as) = (&config.class.control_plane, config.install.run_as);
+    PodSpec {
+        affinity: node_affinity(&config.syncer_nodes),
+        priority_class_name: placement.priority_class_name.clone(),
+        tolerations: Some(placement.tolerations.clone()),
+        security_context: Some(PodSecurityContext {
+            fs_group: run_as.map(i64::from),
+            fs_group_change_policy: Some("OnRootMismatch".into()),
+            ..pod_spec::pod_security_context(run_as)
+        }),
+        ..default()
+    }
+}
+
+fn pod(config: &Config<'_>, control_plane: PodSpec, key: &Key, task: &Task) -> PodSpec {
     let pvc = |name: &str, claim_name| {
         let persistent_volume_claim = Some(PersistentVolumeClaimVolumeSource { claim_name, read_only: None });
         Volume { name: name.into(), persistent_volume_claim, ..default() }
     };
     let (reads, writes) = match task.step {
-        Step::Save { .. } | Step::Verify | Step::External { .. } => (None, None),
-        Step::Fetch { .. } | Step::Swap { .. } => (None, Some(0)),
-        Step::SaveMember { member, .. } | Step::CheckMember { member } => (Some(member), None),
+        Step::Fetch { .. } | Step::Receive { .. } | Step::Swap { .. } => (None, Some(0)),
+        Step::SaveMember { member, .. } | Step::Offer { member } | Step::CheckMember { member } => (Some(member), None),
         Step::CopyMember { member, .. } => (Some(member), Some(0)),
+        _ => (None, None),
     };
     // A pod that has one PVC as two volumes does not start.
     let members: BTreeSet<usize> = reads.into_iter().chain(writes).collect();
@@ -70,11 +92,12 @@ fn pod(config: &Config<'_>, control_plane: PodSpec, task: &Task) -> PodSpec {
         writes.map(|member| mount(&data(member), DATA)),
     ];
     let mut transfer = sublet(TRANSFER, config, task, mounts.into_iter().flatten().collect());
-    transfer.env.get_or_insert_default().extend(secrets(config, task));
+    transfer.env.get_or_insert_default().extend(secrets(config, key, task));
     let (init_containers, last) = match task.step {
-        Step::Fetch { .. } | Step::CopyMember { .. } => (vec![transfer], restorer(config)),
+        _ if task.folder.is_some() => (Vec::new(), transfer),
+        Step::Fetch { .. } | Step::Receive { .. } | Step::CopyMember { .. } => (vec![transfer], restorer(config)),
         // So that nothing is stopped for a restore whose image cannot be pulled, or has no etcdutl.
-        Step::Verify => (vec![etcdutl(config, &["version"])], transfer),
+        Step::Verify | Step::Nothing => (vec![etcdutl(config, &["version"])], transfer),
         // This reads every page, and fails on a corrupt one.
         Step::CheckMember { .. } => {
             let check = etcdutl(config, &["snapshot", "status", &format!("{}/{}", backup::MEMBER, backup::DATABASE)]);
@@ -83,7 +106,7 @@ fn pod(config: &Config<'_>, control_plane: PodSpec, task: &Task) -> PodSpec {
         _ => (Vec::new(), transfer),
     };
     // A restore mounts both the backups' PVC and the first member's, so their PVs should be provisioned together.
-    let beside_etcd = backups.map(|_| {
+    let beside_etcd = backups.filter(|_| task.folder.is_none()).map(|_| {
         let mut first = config.selector(CONTROL_PLANE);
         first.insert(POD_NAME.into(), config.names.pod(0).name);
         let preferred = [HOSTNAME, ZONE].map(|key| pod_spec::preference(key, first.clone()));
@@ -93,6 +116,7 @@ fn pod(config: &Config<'_>, control_plane: PodSpec, task: &Task) -> PodSpec {
     PodSpec {
         restart_policy: Some("Never".into()),
         service_account_name: task.destination.service_account_name.clone(),
+        image_pull_secrets: task.folder.as_ref().map(|_| config.install.pull_secrets()),
         automount_service_account_token: Some(false),
         enable_service_links: Some(false),
         affinity: Some(Affinity { node_affinity, pod_affinity: beside_etcd, pod_anti_affinity: None }),
@@ -111,11 +135,21 @@ fn data(member: usize) -> String {
     format!("data-{member}")
 }
 
-fn secrets(config: &Config<'_>, task: &Task) -> impl Iterator<Item = EnvVar> {
-    let pki = config.names.pki().name;
+fn secrets(config: &Config<'_>, job: &Key, task: &Task) -> impl Iterator<Item = EnvVar> + use<> {
+    let names = config.names;
+    let [store, pki, external] = if task.folder.is_some() {
+        [names.cas().name, job.name.clone(), job.name.clone()]
+    } else {
+        [names.pki().name, names.pki().name, backup_login::key(names).name]
+    };
     let own: &[_] = match task.step {
-        Step::Verify | Step::Swap { .. } | Step::CheckMember { .. } | Step::CopyMember { .. } => &[],
-        Step::Save { .. } => &[
+        Step::Verify | Step::Nothing | Step::Swap { .. } | Step::CheckMember { .. } | Step::CopyMember { .. } => &[],
+        Step::Receive { .. } | Step::Offer { .. } => &[
+            (backup::ETCD_AUTHORITY, "etcd-ca.crt"),
+            (backup::ETCD_CERTIFICATE, "etcd.crt"),
+            (backup::ETCD_KEY, "etcd.key"),
+        ],
+        Step::Save { .. } | Step::Send { .. } | Step::SaveOffered { .. } => &[
             (backup::STORE_KEY, "encryption.key"),
             (backup::ETCD_AUTHORITY, "etcd-ca.crt"),
             (backup::ETCD_CERTIFICATE, "etcd-client.crt"),
@@ -123,7 +157,9 @@ fn secrets(config: &Config<'_>, task: &Task) -> impl Iterator<Item = EnvVar> {
         ],
         _ => &[(backup::STORE_KEY, "encryption.key")],
     };
-    let own = own.iter().map(move |(variable, key)| (*variable, pki.clone(), *key));
+    let own = own.iter().map(move |(variable, key)| {
+        (*variable, if *variable == backup::STORE_KEY { store.clone() } else { pki.clone() }, *key)
+    });
     let login = [
         (backup::ETCD_AUTHORITY, "ca.crt"),
         (backup::ETCD_CERTIFICATE, "tls.crt"),
@@ -131,7 +167,7 @@ fn secrets(config: &Config<'_>, task: &Task) -> impl Iterator<Item = EnvVar> {
         (backup::ETCD_PASSWORD, "password"),
     ];
     let login = matches!(task.step, Step::External { .. })
-        .then(|| login.map(|(variable, key)| (variable, backup_login::key(config.names).name, key)));
+        .then(|| login.map(|(variable, key)| (variable, external.clone(), key)));
     // A step that opens no file has no destination.
     let users = backup::secret_variables(&task.destination).into_iter().filter(|(_, secret, _)| !secret.is_empty());
     users.chain(own).chain(login.into_iter().flatten()).map(|(variable, name, key)| {

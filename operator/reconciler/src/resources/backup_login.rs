@@ -1,17 +1,25 @@
-//! What a tenant's Jobs log in to an external etcd with. It is a Secret of its own, which no control plane mounts.
+//! What a tenant's Jobs log in to etcd with, where the control plane's Secret will not do: for an external etcd, and in
+//! the operator's namespace.
 
-use k8s_openapi::api::core::v1::Secret;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Namespace, Secret};
 use sublet_backup::etcd_password;
 use sublet_core::resource::Key;
+use sublet_crds::ExternalEtcd;
 
 use super::desired::{Desired, secret};
-use crate::names::{CONTROL_PLANE, Names};
+use crate::names::{BACKUP, CONTROL_PLANE, Names};
 use crate::observe::Observed;
 use crate::pki::{Error, Keys, Leaf};
 use crate::records::EtcdAccount;
 use crate::resolve::Config;
 use crate::resolve::external_etcd::admin_keys;
+use crate::rotation::trusted;
 use crate::tasks::TaskKind;
+
+/// Far longer than a Job may run.
+const JOB_LIFE: Duration = Duration::from_hours(7 * 24);
 
 pub fn key(names: &Names) -> Key {
     names.suffixed("etcd-backup-login")
@@ -26,14 +34,38 @@ pub fn desired(config: &Config<'_>, observed: &Observed<'_>) -> Result<Option<De
     if !is_enrolled && !observed.has::<Secret>(&key) {
         return Ok(None);
     }
+    let keys = external(config, observed, etcd, workloads, &observed.keys(&key))?;
+    Ok(Some(Desired::of(&secret(config.metadata(CONTROL_PLANE, key), &keys))))
+}
+
+/// For a Job in the operator's namespace, whose name it has. Its entries are named as in the Secrets that a Job in the
+/// VirtualCluster's namespace uses.
+pub fn at_operator(config: &Config<'_>, observed: &Observed<'_>, job: Key) -> Result<Secret, Error> {
+    let (cas, none) = (observed.keys(&config.names.cas()), Keys::default());
+    let mut keys = match config.external_etcd().zip(observed.workloads.as_ref()) {
+        Some((etcd, workloads)) => external(config, observed, etcd, workloads, &none)?,
+        None => Keys::default(),
+    };
+    keys.issue(&Leaf::client("etcd-client", "etcd-ca", "sublet-backup", None), &cas, &none, observed.now, JOB_LIFE)?;
+    keys.set("etcd-ca.crt", trusted(&cas, "etcd-ca.crt"));
+    Ok(secret(config.metadata(BACKUP, job), &keys))
+}
+
+fn external(
+    config: &Config<'_>,
+    observed: &Observed<'_>,
+    etcd: &ExternalEtcd,
+    workloads: &Namespace,
+    earlier: &Keys,
+) -> Result<Keys, Error> {
     let (admin, mut keys) = (admin_keys(observed, etcd).unwrap_or_default(), Keys::default());
     // The gateway refuses a certificate that has a common name.
     let leaf = Leaf::client("tls", "client-ca", "", Some("sublet"));
-    keys.issue(&leaf, &admin, &observed.keys(&key), observed.now, config.certificate_lifetime())?;
+    keys.issue(&leaf, &admin, earlier, observed.now, config.certificate_lifetime())?;
     keys.set("ca.crt", admin.get("ca.crt"));
     keys.set(
         "password",
         etcd_password(admin.get("client-ca.key"), &EtcdAccount::wanted(etcd, workloads).backup_user()),
     );
-    Ok(Some(Desired::of(&secret(config.metadata(CONTROL_PLANE, key), &keys))))
+    Ok(keys)
 }

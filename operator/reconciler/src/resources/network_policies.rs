@@ -6,13 +6,14 @@ use k8s_openapi::api::networking::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use sublet_core::network::NAMESPACE_NAME;
 use sublet_core::pod_spec::{default, labels, match_labels, port_number, strings};
+use sublet_core::resource::Key;
 use sublet_core::selector::{Operator, Selector};
 use sublet_core::settings::{API_PORT, SCRAPE_PORT, SYNCER_PORT};
 use sublet_core::{names, plugin};
 use sublet_runtime::process::HEALTH_PORT;
 
 use super::desired::Desired;
-use crate::names::{CONTROL_PLANE, ETCD_CLIENT_PORT, ETCD_HEALTH_PORT, PLUGIN, SYNCER};
+use crate::names::{BACKUP, CONTROL_PLANE, ETCD_CLIENT_PORT, ETCD_HEALTH_PORT, PLUGIN, SYNCER};
 use crate::resolve::Config;
 
 /// With no namespaces, the pods are in the policy's own.
@@ -25,6 +26,18 @@ pub fn peer(namespaces: &[&str], pods: LabelSelector) -> NetworkPolicyPeer {
 fn allow(from: Option<NetworkPolicyPeer>, port: Option<u16>) -> NetworkPolicyIngressRule {
     let ports = port.map(|port| vec![NetworkPolicyPort { port: Some(port_number(port)), ..default() }]);
     NetworkPolicyIngressRule { from: from.map(|peer| vec![peer]), ports }
+}
+
+/// Lets the tenant's Job in the operator's namespace reach this one, also in a namespace that denies all by default.
+pub fn for_relay(config: &Config<'_>, job: &Key) -> NetworkPolicy {
+    let from = peer(&[config.install.namespace.as_str()], match_labels(config.selector(BACKUP)));
+    let spec = NetworkPolicySpec {
+        pod_selector: Some(match_labels(labels(&[("batch.kubernetes.io/job-name", &job.name)]))),
+        policy_types: Some(strings(&["Ingress"])),
+        ingress: Some(vec![allow(Some(from), Some(sublet_backup::RELAY_PORT))]),
+        egress: None,
+    };
+    NetworkPolicy { metadata: config.metadata(BACKUP, job.clone()), spec: Some(spec) }
 }
 
 pub fn policies(config: &Config<'_>) -> Vec<Desired> {

@@ -19,7 +19,7 @@ use sublet_runtime::api::Api;
 
 use crate::kinds::{Kind, parse_leniently};
 use crate::records::RestoreRequest;
-use crate::resolve::{allowed, parse_selector};
+use crate::resolve::{allowed, backups, parse_selector};
 use crate::resources::stateful_set::requested_size;
 use crate::store::Store;
 use crate::versions::{Request, Running, minor};
@@ -63,8 +63,21 @@ fn check_selector(field: &str, written: Option<&Selector>, old: Option<&Selector
     parse_selector(field, written.filter(|_| written != old)).map(drop).map_err(|error| error.to_string())
 }
 
+/// Each with its time zone.
+fn check_schedule(schedule: [Option<&str>; 2], earlier: [Option<&str>; 2]) -> Result<(), String> {
+    if let [Some(cron), zone] = schedule
+        && schedule != earlier
+    {
+        Schedule::parse(cron, zone.unwrap_or_default()).map_err(|why| format!("spec.backups.schedule: {why}"))?;
+    }
+    Ok(())
+}
+
 fn check_class(class: &VirtualClusterClass, old: Option<&VirtualClusterClass>) -> Result<(), String> {
     let (spec, old) = (&class.spec, old.map(|old| old.spec.clone()).unwrap_or_default());
+    let [schedule, earlier] =
+        [&spec.backups, &old.backups].map(|one| [one.schedule.as_deref(), one.time_zone.as_deref()]);
+    check_schedule(schedule, earlier)?;
     check_selector("spec.namespaceSelector", spec.namespace_selector.as_ref(), old.namespace_selector.as_ref())?;
     check_selector("spec.nodes.selector", spec.nodes.selector.as_ref(), old.nodes.selector.as_ref())?;
     check_selector(
@@ -79,13 +92,9 @@ fn check_cluster(cluster: &VirtualCluster, old: &VirtualCluster) -> Result<(), S
     if spec.sleep != old.sleep {
         parse_schedules(&spec.sleep)?;
     }
-    let [schedule, earlier] = [&spec.backups, &old.backups].map(|backups| (&backups.schedule, &backups.time_zone));
-    if let (Some(cron), zone) = schedule
-        && schedule != earlier
-    {
-        Schedule::parse(cron, zone.as_deref().unwrap_or_default())
-            .map_err(|why| format!("spec.backups.schedule: {why}"))?;
-    }
+    let [schedule, earlier] =
+        [&spec.backups, &old.backups].map(|one| [one.schedule.as_deref(), one.time_zone.as_deref()]);
+    check_schedule(schedule, earlier)?;
     check_selector("spec.nodes.selector", spec.nodes.selector.as_ref(), old.nodes.selector.as_ref())?;
     check_selector(
         "spec.controlPlane.nodeSelector",
@@ -166,8 +175,9 @@ fn within_class(
         };
     }
     let all = |asked: &VirtualClusterSpec| {
+        let nowhere = backups::without_destination(&asked.backups, &class.backups);
         let ttl = Vec::from_iter(allowed::excess_ttl(class, asked));
-        [allowed::excesses(class, asked), ttl, allowed::unshared(class, asked)].concat()
+        [allowed::excesses(class, asked), ttl, allowed::unshared(class, asked), nowhere].concat()
     };
     let (mut added, earlier) = (all(spec), old.map(all).unwrap_or_default());
     added.retain(|what| !earlier.contains(what));

@@ -122,7 +122,12 @@ impl Attempt<'_> {
         }
         let (key, task) = self.task();
         *self.job = Some(key.clone());
-        let (has_job, mut first) = (observed.has::<Job>(&key), vec![self.fence()]);
+        let task = match self.placed(task) {
+            Ok(task) => task,
+            Err(why) if is_swapping => return Ok(replacing(why)),
+            Err(why) => return Ok(self.fail(&why)),
+        };
+        let (has_job, mut first) = (backup_job::exists(observed, &key), vec![self.fence()]);
         if !has_job {
             if let Some(cause) = self.obstacle(&key, &task)? {
                 return Ok(cause);
@@ -173,9 +178,9 @@ impl Attempt<'_> {
         let (progress, volume) = (self.progress, DATA.to_owned());
         let source = self.record.source(&progress.request);
         let with = |step, request: &RestoreRequest| Task {
-            step,
             destination: request.destination.clone(),
             file: request.file.clone(),
+            ..Task::without_file(step)
         };
         let (suffix, task) = match (&progress.stage, source.from_member) {
             (RestoreStage::Save { member, .. }, _) => {
@@ -196,11 +201,19 @@ impl Attempt<'_> {
                 // For its pull secrets. The swap depends on nothing else of the destination.
                 let service_account_name = source.destination.service_account_name.clone();
                 let destination = BackupDestination { service_account_name, ..BackupDestination::default() };
-                (" swap".into(), Task { step: Step::Swap { volume }, destination, file: String::new() })
+                (" swap".into(), Task { destination, ..Task::without_file(Step::Swap { volume }) })
             }
         };
         let task = self.external_task(&task).unwrap_or(task);
         (backup_job::key(self.config, "restore", &format!("{}{suffix}", progress.began)), task)
+    }
+
+    /// A file that has no destination is at the class's.
+    fn placed(&self, task: Task) -> Result<Task, String> {
+        if task.file.is_empty() {
+            return Ok(task);
+        }
+        Ok(self.config.place(Some(&task.destination), &task.file)?.task(task.step, &task.file))
     }
 
     /// What takes the place of `task` in an external etcd.
@@ -226,7 +239,9 @@ impl Attempt<'_> {
     fn obstacle(&mut self, key: &Key, task: &Task) -> Result<Option<Problem>, ReadError> {
         let (observed, progress) = (self.observed, self.progress);
         if progress.had_job && !matches!(progress.stage, RestoreStage::Swap(_)) {
-            return Ok(Some(if observed.read::<Job>(key)?.is_some() {
+            let is_at_operator =
+                task.folder.is_some() && observed.read::<Job>(&observed.names.at_operator(key))?.is_some();
+            return Ok(Some(if is_at_operator || observed.read::<Job>(key)?.is_some() {
                 replacing("")
             } else {
                 self.fail(&format!("the Job {} was deleted before its result was read", key.name))

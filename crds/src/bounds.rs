@@ -65,6 +65,14 @@ pub struct WorkloadBounds {
     /// The host's IngressClasses that tenants see and may use. Default: all.
     #[schemars(inner(pattern(NAME_PATTERN)))]
     pub ingress_classes: Option<Vec<String>>,
+    /// The host's DeviceClasses that tenants see, and that their ResourceClaims may name. Default: none.
+    #[schemars(length(max = 64))]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub device_classes: Vec<crate::DeviceClassGrant>,
+    /// The host's schedulers, besides the default one, that a pod's `schedulerName` may name. A pod with any other
+    /// name waits for a scheduler in its tenant. Default: none.
+    #[schemars(length(max = 16), inner(pattern(NAME_PATTERN)))]
+    pub schedulers: Vec<String>,
     /// As `spec.hard` of a ResourceQuota, for each tenant as a whole. It is merged over the default: 2000 `services`,
     /// 200 `services.nodeports`, 50 `services.loadbalancers` and 2000 `persistentvolumeclaims`.
     pub quota: BTreeMap<String, Quantity>,

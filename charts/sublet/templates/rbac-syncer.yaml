@@ -11,6 +11,7 @@ rules:
   - {apiGroups: [metrics.k8s.io], resources: [nodes], verbs: [list]}
   - {apiGroups: [networking.k8s.io], resources: [ingressclasses, servicecidrs], verbs: *read}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: *read}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: *read}
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: *read}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: *read}
 ---
@@ -36,4 +37,6 @@ rules:
   - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [list]}
   - {apiGroups: [networking.k8s.io], resources: [ingresses, networkpolicies], verbs: *keep}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: *keep}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: *keep}
+  - {apiGroups: [scheduling.k8s.io], resources: [podgroups], verbs: *keep}
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: *keep}

@@ -13,7 +13,7 @@ use crate::host::Host;
 use crate::output::{self, row};
 
 /// The kinds that have copies, and their short names.
-const KINDS: [(Resource, &str); 13] = [
+const KINDS: [(Resource, &str); 15] = [
     (kinds::POD, "po"),
     (kinds::SERVICE, "svc"),
     (kinds::CONFIG_MAP, "cm"),
@@ -23,6 +23,8 @@ const KINDS: [(Resource, &str); 13] = [
     (kinds::INGRESS, "ing"),
     (kinds::NETWORK_POLICY, "netpol"),
     (kinds::ENDPOINT_SLICE, "endpointslice"),
+    (kinds::RESOURCE_CLAIM, "resourceclaim"),
+    (kinds::POD_GROUP, "podgroup"),
     (ROUTES[0], "httproute"),
     (ROUTES[1], "grpcroute"),
     (TLS_ROUTE, "tlsroute"),

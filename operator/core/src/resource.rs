@@ -182,6 +182,11 @@ resources! {
         CLUSTER_ROLE_BINDING "ClusterRoleBinding" "clusterrolebindings",
         ROLE "Role" "roles",
         ROLE_BINDING "RoleBinding" "rolebindings";
+    "resource.k8s.io/v1":
+        DEVICE_CLASS "DeviceClass" "deviceclasses",
+        RESOURCE_CLAIM "ResourceClaim" "resourceclaims",
+        RESOURCE_SLICE "ResourceSlice" "resourceslices";
+    "scheduling.k8s.io/v1beta1": POD_GROUP "PodGroup" "podgroups";
     "scheduling.k8s.io/v1": PRIORITY_CLASS "PriorityClass" "priorityclasses";
     "storage.k8s.io/v1": STORAGE_CLASS "StorageClass" "storageclasses";
     "sublet.dev/v1alpha1":

@@ -57,6 +57,15 @@ pub struct Settings {
     pub restored_at: Option<jiff::Timestamp>,
     pub nodes: NodeSettings,
     pub priority_classes: Vec<PriorityClass>,
+    /// `None` if the class has never offered the tenant one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_classes: Option<Vec<sublet_crds::DeviceClassGrant>>,
+    /// The host's, besides the default one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub schedulers: Vec<String>,
+    /// Whether the tenant serves PodGroups, and the host is new enough to.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pod_groups: bool,
     pub allowed_annotations: Vec<String>,
     pub ignored_annotations: Vec<String>,
     pub endpoint_ranges: Vec<IpNet>,

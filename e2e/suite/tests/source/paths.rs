@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use k8s_openapi::api::{
     admissionregistration, apps, authentication, batch, certificates, coordination, core, discovery, networking, node,
-    policy, rbac, scheduling, storage,
+    policy, rbac, resource, scheduling, storage,
 };
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{DeleteOptions, Status};
@@ -45,6 +45,7 @@ fn definitions() -> Value {
         batch::v1::Job, coordination::v1::Lease, discovery::v1::EndpointSlice, networking::v1::Ingress,
         networking::v1::IngressClass, networking::v1::NetworkPolicy, networking::v1::ServiceCIDR, node::v1::RuntimeClass,
         policy::v1::Eviction, policy::v1::PodDisruptionBudget, rbac::v1::RoleBinding, scheduling::v1::PriorityClass,
+        resource::v1::DeviceClass, resource::v1::ResourceClaim, resource::v1::ResourceSlice, scheduling::v1beta1::PodGroup,
         storage::v1::StorageClass, CustomResourceDefinition, DeleteOptions, Status, sublet_crds::VirtualCluster,
         sublet_crds::VirtualClusterBackup, sublet_crds::VirtualClusterClass
     );

@@ -24,7 +24,7 @@ const PRIORITIES: Rule = Hint(
      class's priorityClasses",
 );
 const SCHEDULED: Rule = Hint("the host's scheduler places pods, so the tenant needs none of these");
-const DEVICES: Rule = Hint("Sublet refuses pods with resourceClaims; ask for devices in a container's resources");
+const DEVICES: Rule = Hint("list the host's DeviceClasses in the class's workloads.deviceClasses");
 /// The sections that only the format before vcluster 0.20 has.
 const LEGACY: &str = "affinity annotations api centralAdmission controller coredns defaultImageRegistry embeddedEtcd \
     etcd fallbackHostDns globalAnnotations headless ingress init isolation labels mapServices monitoring \

@@ -55,6 +55,7 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
     pods.extend(super::user_namespaces::validations(&cx.settings.bounds));
     pods.extend(pod::mesh::validations(&cx.settings.bounds));
     pods.extend(skew_validations(pod::fields::NEWER, cx.settings));
+    pods.extend(pod::prerequisites::validations(cx.settings));
     policy(cx, POD.plural, core_rule(&["pods"], &["CREATE"]), &from_users, pods);
     policy(
         cx,
@@ -76,6 +77,7 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
     refuse_while_overfull(cx, &from_users);
     refuse_unvouched_annotations(cx);
     pod::notices::keep_policy(cx);
+    super::devices::keep_policies(cx);
 
     if cx.settings.nodes.own_nodes {
         // Otherwise a syncer outage would look like an outage of every node, and pods would be evicted.

@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::pod::{HELPER, signers, token};
 use crate::json::{Json, merge};
 use crate::names::{self, HostName, hash};
-use crate::resource::{EVENT, INGRESS, Key, POD, PVC, Resource, SERVICE};
+use crate::resource::{EVENT, INGRESS, Key, POD, POD_GROUP, PVC, RESOURCE_CLAIM, Resource, SERVICE};
 use crate::sync::scrub::Scrubber;
 use crate::sync::{Context, Kind, Lane, Scope, Side, Verb, Watch, copy};
 
 /// PodDisruptionBudgets are left out: the tenant's own controller emits Events for them.
-const SUBJECTS: [Resource; 5] = [POD, PVC, SERVICE, INGRESS, super::snapshot::SNAPSHOT];
+const SUBJECTS: [Resource; 7] = [POD, PVC, SERVICE, INGRESS, super::snapshot::SNAPSHOT, RESOURCE_CLAIM, POD_GROUP];
 const TOLD: [&str; 7] = ["type", "reason", "message", "count", "firstTimestamp", "lastTimestamp", "source"];
 
 pub fn kind() -> Kind {

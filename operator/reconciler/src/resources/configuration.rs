@@ -71,6 +71,15 @@ fn feature_gates(config: &Config<'_>) -> String {
     gates.collect::<Vec<_>>().join(",")
 }
 
+/// A feature gate alone enables no beta API.
+fn beta_apis(config: &Config<'_>) -> String {
+    let gates = &config.spec.control_plane.feature_gates;
+    let certificates = Some(runtime_config(gates)).filter(|apis| !apis.is_empty());
+    let pod_groups = sublet_core::kinds::pod_group::is_served(minor(&config.stage.kubernetes), gates)
+        .then(|| format!("{}=true", sublet_core::resource::POD_GROUP.api_version));
+    certificates.into_iter().chain(pod_groups).collect::<Vec<_>>().join(",")
+}
+
 pub fn etcd(config: &Config<'_>, replicas: &Replicas) -> Vec<String> {
     let own = config.names.member_url("$(POD_NAME)");
     // An emptyDir would make every drain ask for a flag, so ephemeral data is in the container's own layer.
@@ -116,7 +125,7 @@ pub fn api_server(config: &Config<'_>, replicas: &Replicas, jwks_uri: Option<&st
         ("allow-privileged", "true"),
         ("profiling", "false"),
         ("feature-gates", &feature_gates(config)),
-        ("runtime-config", &runtime_config(&config.spec.control_plane.feature_gates)),
+        ("runtime-config", &beta_apis(config)),
         ("enable-admission-plugins", "NodeRestriction"),
         ("disable-admission-plugins", if config.spec.nodes.own_nodes { "" } else { "TaintNodesByCondition" }),
         ("admission-control-config-file", &format!("{CONFIG}/admission.json")),

@@ -4,6 +4,7 @@ use k8s_openapi::api::scheduling::v1::PriorityClass;
 use serde_json::json;
 use sublet_core::bounds::{Bounds, Limits, Offer};
 use sublet_core::certificate_apis::GATES;
+use sublet_core::kinds::pod_group;
 use sublet_core::quantity::thousandths;
 use sublet_core::resource::Key;
 use sublet_core::settings::{self, NodeSettings, OperatorEndpoint, Settings};
@@ -21,6 +22,9 @@ use crate::versions::minor;
 
 /// Annotation on a syncer's Deployment: every resource that its tenant has ever shared.
 pub const EVER_SHARED: &str = "sublet.dev/ever-shared";
+
+/// Annotation on a syncer's Deployment: its tenant has been offered a DeviceClass, and so may have mirrors to remove.
+pub const EVER_HAD_DEVICES: &str = "sublet.dev/ever-had-devices";
 
 pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -> Settings {
     let Config { spec, class, names, in_use: (version, components), .. } = config;
@@ -62,6 +66,9 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
             kubelet_addresses: spec.nodes.kubelet_addresses,
         },
         priority_classes: offered.map(priority_class).collect(),
+        device_classes: device_classes(config, observed),
+        schedulers: class.workloads.schedulers.clone(),
+        pod_groups: pod_group::is_served(minor(version).min(observed.host_minor), &spec.control_plane.feature_gates),
         allowed_annotations: class.sync.allowed_annotations.clone(),
         ignored_annotations: class.sync.ignored_annotations.clone(),
         endpoint_ranges: config.endpoint_ranges(),
@@ -81,6 +88,12 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
         }),
         syncer_ip: String::new(),
     }
+}
+
+fn device_classes(config: &Config<'_>, observed: &Observed<'_>) -> Option<Vec<sublet_crds::DeviceClassGrant>> {
+    let offered = &config.class.workloads.device_classes;
+    let had_some = observed.syncer.as_ref().is_some_and(|syncer| syncer.annotation(EVER_HAD_DEVICES).is_some());
+    (had_some || !offered.is_empty()).then(|| offered.clone())
 }
 
 fn sharing(config: &Config<'_>, observed: &Observed<'_>) -> Sharing {

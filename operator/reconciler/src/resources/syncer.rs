@@ -23,7 +23,7 @@ use super::desired::{
 use super::replicas::{Replicas, spread};
 use super::secrets::Issued;
 use super::services::port;
-use super::settings::EVER_SHARED;
+use super::settings::{EVER_HAD_DEVICES, EVER_SHARED};
 use crate::names::{INPUTS, SYNCER};
 use crate::resolve::Config;
 
@@ -72,6 +72,7 @@ fn deployment(config: &Config<'_>, replicas: &Replicas, issued: &Issued, setting
     let sharing = &settings.sharing;
     let ever: Vec<_> = sharing.resources.iter().map(|shared| &shared.served).chain(&sharing.retired).collect();
     let ever = (!ever.is_empty()).then(|| (EVER_SHARED, json!(ever)));
+    let ever = ever.into_iter().chain(settings.device_classes.is_some().then(|| (EVER_HAD_DEVICES, json!(true))));
     Deployment { metadata: config.metadata(SYNCER, config.names.syncer()).with_annotations(ever), spec, status: None }
 }
 

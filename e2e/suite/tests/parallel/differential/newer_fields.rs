@@ -47,3 +47,34 @@ async fn a_tenant_with_a_mounted_claim_falls_quiet() -> Result<()> {
     space.run_with_claim("keeper").await?;
     until_quiet(&tenant).await
 }
+
+/// `has_copy` waits until the host's scheduler could have bound a pod.
+async fn gang(space: &Space, has_copy: impl AsyncFn(&Value) -> Result<()>) -> Result<Value> {
+    let member = || pod(WEB, json!({"spec": {"schedulingGroup": {"podGroupName": "gang"}}}));
+    space.create(POD_GROUP, "gang", json!({"spec": {"schedulingPolicy": {"gang": {"minCount": 2}}}})).await?;
+    has_copy(&space.create(POD, "first", member()).await?).await?;
+    space.run("alone", pod(WEB, json!({}))).await?;
+    ensure!(!space.get(POD, "first").await?.has("spec.nodeName"), "a pod was bound without the rest of its gang");
+    space.run("second", member()).await?;
+    space.until(POD, "first", |pod| pod.is_condition_true("Ready")).await?;
+    let is_scheduled = |group: &Value| group["status"]["conditions"][0]["status"] == "True";
+    let group = space.until(POD_GROUP, "gang", is_scheduled).await?;
+    space.kubectl(&["delete", "pods,podgroups.scheduling.k8s.io", "--all"]).await?;
+    Ok(group["status"]["conditions"][0].pick(&["type", "status", "reason"]))
+}
+
+#[tokio::test]
+async fn a_gang_is_bound_together_where_the_host_serves_pod_groups() -> Result<()> {
+    let host = Cluster::host().await?;
+    if let Err(absent) = host.api.list(POD_GROUP, "default", Filter::ALL).await {
+        assert_eq!(absent.code(), Some(404));
+        let listed = Tenant::shared().await?.api.list(POD_GROUP, "default", Filter::ALL).await;
+        assert_eq!(listed.err().and_then(|error| error.code()), Some(404));
+        return Ok(());
+    }
+    let tenant = Tenant::own("gang", json!({"controlPlane": {"featureGates": {"GenericWorkload": true}}})).await?;
+    let (space, plain) = tokio::try_join!(tenant.space("gang"), host.space("gang"))?;
+    let expected = Box::pin(gang(&plain, async |_| Ok(()))).await?;
+    assert_eq!(Box::pin(gang(&space, async |pod| tenant.copy(POD, pod).await.map(drop))).await?, expected);
+    tenant.host.until_gone(&POD_GROUP.at(&tenant.id, names::HostName::of(&Key::new(&space.name, "gang")).as_str())).await
+}

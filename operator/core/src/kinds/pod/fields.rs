@@ -26,16 +26,23 @@ pub const TABLE: &[Fields] = &[
                  terminationGracePeriodSeconds tolerations",
         translated: "affinity automountServiceAccountToken containers dnsConfig dnsPolicy enableServiceLinks \
                      ephemeralContainers hostname imagePullSecrets initContainers nodeName nodeSelector overhead \
-                     preemptionPolicy priority priorityClassName runtimeClassName schedulerName schedulingGates \
+                     preemptionPolicy priority priorityClassName resourceClaims runtimeClassName schedulerName \
+                     schedulingGates schedulingGroup \
                      serviceAccount serviceAccountName setHostnameAsFQDN subdomain topologySpreadConstraints volumes",
         refused: &[
-            ("resourceClaims", "devices are allocated on the host; ask for them in resources.limits"),
             (
-                "evictionResponders schedulingGroup workloadRef",
+                "evictionResponders workloadRef",
                 "the objects that it works with are not copied to the host",
             ),
         ],
     },
+    Fields {
+        paths: &["spec.resourceClaims[]"],
+        passed: "name",
+        translated: "resourceClaimName resourceClaimTemplateName",
+        refused: &[],
+    },
+    Fields { paths: &["spec.schedulingGroup"], passed: "", translated: "podGroupName", refused: &[] },
     Fields {
         paths: &CONTAINERS,
         passed: "args command image imagePullPolicy lifecycle livenessProbe name ports readinessProbe resizePolicy \
@@ -114,6 +121,8 @@ mod tests {
     #[test]
     fn every_field_of_a_pod_is_classified() {
         assert_classified::<core::PodSpec>(TABLE, "spec");
+        assert_classified::<core::PodResourceClaim>(TABLE, "spec.resourceClaims[]");
+        assert_classified::<core::PodSchedulingGroup>(TABLE, "spec.schedulingGroup");
         assert_classified::<core::Container>(TABLE, "spec.containers[]");
         assert_classified::<core::EphemeralContainer>(TABLE, "spec.ephemeralContainers[]");
         assert_classified::<core::EnvVarSource>(TABLE, "spec.containers[].env[].valueFrom");

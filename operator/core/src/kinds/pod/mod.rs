@@ -12,6 +12,7 @@ mod nomination;
 pub(super) mod notices;
 mod placement;
 mod preemption;
+pub(super) mod prerequisites;
 mod references;
 mod rejection;
 mod room;
@@ -27,7 +28,9 @@ mod update;
 use downward::{TOPOLOGY_LABELS, TOPOLOGY_LABELS_SINCE};
 pub use identity::{HELPER, HOSTS_DIRECTORY};
 use placement::Decision;
+pub(super) use placement::term_matches;
 use serde_json::{Value, json};
+pub(super) use translate::priority_class;
 
 use crate::json::Json;
 use crate::kinds::{dns, node};
@@ -107,6 +110,9 @@ fn without_copy(cx: &mut Context<'_>, pod: &Value) {
 fn create(cx: &mut Context<'_>, pod: &Value) -> Result<(), Problem> {
     let Decision::Host(placement) = placement::decide(cx, pod, false)? else { return Ok(()) };
     references::await_claims(cx, pod)?;
+    if !prerequisites::are_met(cx, pod)? {
+        return Ok(());
+    }
     nomination::wait(cx, pod, &Value::Null);
     let own = nomination::own_resources(cx, pod);
     let Some(placement) = nomination::restrict(cx, pod, placement) else { return without_room(cx, pod, &own) };

@@ -43,8 +43,9 @@ pub fn is_dns(pod: &Value) -> bool {
     pod.label("k8s-app") == Some("kube-dns") && pod.namespace() == dns::key().namespace
 }
 
+/// Room for one pod of a PodGroup may be of no use.
 pub fn may_preempt(pod: &Value) -> bool {
-    node_name(pod).is_empty() && pod.text("spec.preemptionPolicy") != "Never"
+    node_name(pod).is_empty() && !pod.has("spec.schedulingGroup") && pod.text("spec.preemptionPolicy") != "Never"
 }
 
 pub fn of(cx: &Context<'_>, pod: &Value) -> Option<Nomination> {

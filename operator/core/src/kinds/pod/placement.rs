@@ -16,6 +16,7 @@ use crate::sync::{Context, Side, Topic};
 use crate::workload::REQUIRED_NODES;
 use crate::workload::tolerates;
 
+const DEFAULT_SCHEDULER: &str = "default-scheduler";
 const PREFERRED: &str = "affinity.nodeAffinity.preferredDuringSchedulingIgnoredDuringExecution";
 
 pub enum Decision {
@@ -36,9 +37,9 @@ pub fn decide(cx: &Context<'_>, pod: &Value, copied: bool) -> Result<Decision, P
                 Reason::NodeNotAvailable.because(format!("node {bound_to:?} is not one of this cluster's nodes"))
             );
         }
-    } else if pod.has("spec.schedulingGates") || pod.text("spec.schedulerName") != "default-scheduler" {
+    } else if pod.has("spec.schedulingGates") || !has_hosts_scheduler(cx, pod) {
         return Ok(Decision::Tenant);
-    } else if cx.view().facts(&Topic::OwnNodes).iter().any(|own| fits(pod, own)) {
+    } else if named_scheduler(cx, pod).is_none() && cx.view().facts(&Topic::OwnNodes).iter().any(|own| fits(pod, own)) {
         let hosts = cx.view().list(Side::Host, NODE, "");
         let untainted = |host: &Value| super::imposed::untainted(&cx.settings.bounds, host);
         let fits_host = hosts.iter().any(|host| node::is_selected(cx, host) && fits(pod, &untainted(host)));
@@ -59,13 +60,23 @@ pub fn decide(cx: &Context<'_>, pod: &Value, copied: bool) -> Result<Decision, P
     Ok(Decision::Host(narrow(&pod["spec"], &cx.settings.nodes.selector, &altered)))
 }
 
+/// The pod's scheduler, if it is one of the host's that the class allows by name.
+pub(super) fn named_scheduler<'a>(cx: &Context<'_>, pod: &'a Value) -> Option<&'a str> {
+    let name = pod.text("spec.schedulerName");
+    (name != DEFAULT_SCHEDULER && cx.settings.schedulers.iter().any(|allowed| allowed == name)).then_some(name)
+}
+
+pub(super) fn has_hosts_scheduler(cx: &Context<'_>, pod: &Value) -> bool {
+    pod.text("spec.schedulerName") == DEFAULT_SCHEDULER || named_scheduler(cx, pod).is_some()
+}
+
 /// Whether the pod could run on a node that was in good health.
 fn fits(pod: &Value, node: &Value) -> bool {
     let taints = Overlay::of(node).settable().taints;
     selects(&pod["spec"], node.name(), node.labels()) && !taints.iter().any(|taint| repels(taint, &pod["spec"]))
 }
 
-pub(super) fn term_matches(term: &Value, name: &str, labels: &Value) -> bool {
+pub fn term_matches(term: &Value, name: &str, labels: &Value) -> bool {
     let (by_label, by_name) = (Selector::all_of(&term["matchExpressions"]), Selector::all_of(&term["matchFields"]));
     !is_empty_term(term) && by_label.matches(labels) && by_name.matches(&json!({"metadata.name": name}))
 }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::placement::selects;
+use super::placement::{has_hosts_scheduler, selects};
 use super::room;
 use crate::json::Json;
 use crate::resource::{NODE, POD};
@@ -19,7 +19,7 @@ pub fn is_rejected(pod: &Value) -> bool {
 }
 
 pub fn reject(cx: &mut Context<'_>, pod: &Value, reason: &str, why: &str) {
-    let mut status = pod["status"].pick(&["qosClass"]);
+    let mut status = pod["status"].pick(&["qosClass", "resourceClaimStatuses"]);
     status.set("phase", "Failed");
     status.set("reason", reason);
     status.set("message", format!("{REJECTED}{why}"));
@@ -31,7 +31,7 @@ pub fn reject(cx: &mut Context<'_>, pod: &Value, reason: &str, why: &str) {
 /// A pod that a scheduler in the tenant bound waits, since that scheduler could not see the neighbours' pods.
 pub fn reason(cx: &mut Context<'_>, pod: &Value, copy: &Value) -> Option<String> {
     let (node, verdict) = (node_name(pod), room::verdict(copy));
-    if node.is_empty() || verdict.is_empty() || pod.text("spec.schedulerName") != "default-scheduler" {
+    if node.is_empty() || verdict.is_empty() || !has_hosts_scheduler(cx, pod) {
         return None;
     }
     let address = NODE.at("", node);

@@ -46,6 +46,7 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
             "serviceAccountName": names::WORKLOAD_ACCOUNT,
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
+            "schedulerName": super::placement::named_scheduler(cx, pod),
             "priorityClassName": priority_class(cx, pod).map(|class| &class.name),
         }),
     );
@@ -53,6 +54,8 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
     super::imposed::apply(&cx.settings.bounds, &mut spec)?;
     crate::kinds::user_namespaces::apply(&cx.settings.bounds, &mut spec)?;
     references::rename_in_spec(pod, &mut spec);
+    crate::kinds::devices::pods::translate(pod, &mut spec);
+    spec.visit("schedulingGroup.podGroupName", &mut |name| copy::rename(pod.namespace(), name));
     downward::redirect_volumes(cx.settings, &mut spec);
     token::redirect(pod, &mut spec);
     signers::redirect(pod, &mut spec);

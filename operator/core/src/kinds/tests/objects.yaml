@@ -114,6 +114,10 @@ tenant:
     spec:
       from: [{kind: HTTPRoute, namespace: shop}, {kind: GRPCRoute, namespace: shop}, {kind: TLSRoute, namespace: shop}]
       to: [{kind: Service}]
+  - kind: ResourceClaim
+    metadata: {name: gpu}
+    spec: {devices: {requests: [{name: gpu, exactly: {deviceClassName: gpu.example.com}}]}}
+  - {kind: PodGroup, metadata: {name: gang}, spec: {schedulingPolicy: {gang: {minCount: 2}}}}
   - {kind: VolumeSnapshot, metadata: {name: data}, spec: {source: {persistentVolumeClaimName: data}}}
   - {kind: Car, metadata: {name: van}, spec: {keys: [{name: web}], papers: papers, drivers: {}, plates: [x.a.test]}}
 host:
@@ -126,6 +130,8 @@ host:
   - {kind: StorageClass, metadata: {name: fast}, provisioner: example.com/disk}
   - {kind: IngressClass, metadata: {name: nginx}, spec: {controller: k8s.io/ingress-nginx}}
   - {kind: RuntimeClass, metadata: {name: sandbox}, handler: runsc}
+  - {kind: DeviceClass, metadata: {name: gpu.example.com}, spec: {selectors: [{cel: {expression: "true"}}]}}
+  - {kind: ResourceSlice, metadata: {name: gpus}, spec: {driver: gpu.example.com, allNodes: true, devices: [{name: a}]}}
   - {kind: ServiceCIDR, metadata: {name: more}, spec: {cidrs: [10.96.0.0/12]}}
   - {kind: VolumeSnapshotClass, metadata: {name: fast}, driver: example.com/disk, deletionPolicy: Delete}
   - {kind: APIService, metadata: {name: v1beta1.metrics.k8s.io}}

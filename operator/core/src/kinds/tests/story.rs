@@ -33,6 +33,8 @@ fn with_every_feature(settings: &Settings) -> Settings {
         "endpoint_ranges": ["192.0.2.0/24"],
         "plugins": {"notes": []},
         "cloud_identity": {},
+        "device_classes": [{"name": "gpu.example.com"}],
+        "pod_groups": true,
         "sharing": {"resources": [{"served": served, "grant": grant}, roads], "retired": []},
     });
     merge(&mut all, &features);

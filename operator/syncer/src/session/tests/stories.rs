@@ -73,6 +73,8 @@ pub fn settings() -> Settings {
         "endpoint_ranges": ["192.0.2.0/24"],
         "plugins": {"notes": []},
         "cloud_identity": {},
+        "device_classes": [{"name": "gpu.example.com"}],
+        "pod_groups": true,
         "sharing": {"resources": resources, "retired": [served(BOAT, true)]},
     });
     merge(&mut all, &features);
@@ -203,7 +205,22 @@ fn lost(kind: &'static str, addresses: Vec<Address>) -> Story {
 }
 
 pub fn all() -> Vec<Story> {
-    [workloads(), network(), of_the_host(), fixtures(), shared()].concat()
+    [workloads(), network(), of_the_host(), fixtures(), shared(), devices()].concat()
+}
+
+fn devices() -> Vec<Story> {
+    use sublet_core::resource::{DEVICE_CLASS, POD_GROUP, RESOURCE_CLAIM, RESOURCE_SLICE};
+    vec![
+        copied(RESOURCE_CLAIM, "gpu", |number| {
+            let request = json!({"name": version(number), "exactly": {"deviceClassName": "gpu.example.com"}});
+            json!({"spec": {"devices": {"requests": [request]}}})
+        }),
+        copied(POD_GROUP, "gang", |number| json!({"spec": {"schedulingPolicy": {"gang": {"minCount": number}}}})),
+        mirrored(DEVICE_CLASS, "gpu.example.com", |number| json!({"spec": {"extendedResourceName": version(number)}})),
+        mirrored(RESOURCE_SLICE, "gpus", |number| {
+            json!({"spec": {"driver": "gpu.example.com", "nodeName": "node1", "devices": [{"name": version(number)}]}})
+        }),
+    ]
 }
 
 fn pod(number: usize) -> Value {

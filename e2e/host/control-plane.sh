@@ -41,12 +41,18 @@ start_control_plane() {
   local common=(--cert-dir "$pki" --apiserver-advertise-address "$GATEWAY"
     --kubernetes-version "v$(kubernetes_version "$MINOR")")
   local client=(--kubeconfig "$ADMIN_CONFIG" --leader-elect=false --kube-api-qps 500 --kube-api-burst 1000)
+  # Gang scheduling is beta in 1.37, and off by default.
+  local gangs=()
+  if [[ $MINOR == 1.37 ]]; then
+    client+=(--feature-gates GenericWorkload=true)
+    gangs=(--feature-gates GenericWorkload=true --runtime-config scheduling.k8s.io/v1beta1=true)
+  fi
   spawn etcd "$NAME" etcd --data-dir "$STATE/etcd" --unsafe-no-fsync --log-level warn
   on_lan kubeadm init phase certs all "${common[@]}" >/dev/null
   on_lan kubeadm init phase kubeconfig super-admin "${common[@]}" --kubeconfig-dir "$STATE" >/dev/null
   mv "$STATE/super-admin.conf" "$ADMIN_CONFIG"
 
-  spawn apiserver "$NAME" kube-apiserver --etcd-servers http://127.0.0.1:2379 \
+  spawn apiserver "$NAME" kube-apiserver --etcd-servers http://127.0.0.1:2379 "${gangs[@]}" \
     --advertise-address "$GATEWAY" --service-cluster-ip-range "$SERVICE_RANGE" --allow-privileged \
     --authorization-mode Node,RBAC --client-ca-file "$pki/ca.crt" \
     --tls-cert-file "$pki/apiserver.crt" --tls-private-key-file "$pki/apiserver.key" \

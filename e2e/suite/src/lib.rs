@@ -4,6 +4,7 @@ pub mod bench;
 pub mod chaos;
 mod cluster;
 pub mod conformance;
+pub mod devices;
 pub mod disruption;
 pub mod fake_node;
 mod fault;

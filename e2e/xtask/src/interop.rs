@@ -12,8 +12,16 @@ use crate::{demo, install};
 
 const MINORS: [&str; 5] = ["1.33", "1.34", "1.35", "1.36", "1.37"];
 /// Each has a command `load-NAME` of the local host, and a scenario of its name.
-const PROGRAMS: [&str; 7] =
-    ["cloudnative-pg", "flux", "karpenter", "virtual-kubelet", "kube-state-metrics", "kueue", "metrics-server"];
+const PROGRAMS: [&str; 8] = [
+    "cloudnative-pg",
+    "dra-example-driver",
+    "flux",
+    "karpenter",
+    "virtual-kubelet",
+    "kube-state-metrics",
+    "kueue",
+    "metrics-server",
+];
 /// The parallel tests of what differs between minor versions. The trial includes a backup and a restore.
 const TESTS: [&str; 4] = ["trial::", "newer_fields::", "versions::", "streams::every_stream"];
 

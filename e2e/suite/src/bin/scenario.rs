@@ -13,6 +13,8 @@ enum Scenario {
     Chaos(chaos::Arguments),
     /// Drains every node under a database that its operator runs in a tenant.
     CloudnativePg { loaded: String },
+    /// Has upstream's example DRA driver prepare simulated GPUs for two tenants.
+    DraExampleDriver { loaded: String },
     /// Has Flux create a tenant and deploy into it.
     Flux { loaded: String },
     /// Has Karpenter add, consolidate and remove nodes under a tenant's pods.
@@ -40,6 +42,7 @@ async fn main() -> Result<()> {
         Scenario::Chaos(arguments) => Box::pin(chaos::command(arguments)).await,
         Scenario::Conformance(arguments) => Box::pin(conformance::run(arguments)).await,
         Scenario::CloudnativePg { loaded } => Box::pin(programs::cloudnative_pg::run(&loaded)).await,
+        Scenario::DraExampleDriver { loaded } => Box::pin(programs::dra_example_driver::run(&loaded)).await,
         Scenario::KubeStateMetrics { loaded } => Box::pin(programs::kube_state_metrics::run(&loaded)).await,
         Scenario::Kueue { loaded } => Box::pin(programs::kueue::run(&loaded)).await,
         Scenario::Karpenter { loaded } => Box::pin(programs::karpenter::run(&loaded)).await,

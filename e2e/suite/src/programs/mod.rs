@@ -1,6 +1,7 @@
 //! Real programs that users run with Sublet. Each `run` is given what `local-host load-NAME` has printed.
 
 pub mod cloudnative_pg;
+pub mod dra_example_driver;
 pub mod flux;
 pub mod karpenter;
 pub mod kube_state_metrics;

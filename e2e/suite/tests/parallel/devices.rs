@@ -30,8 +30,8 @@ async fn a_tenant_gets_the_devices_and_the_scheduler_that_its_class_offers() -> 
     tokio::try_join!(Box::pin(claims_are_allocated_and_freed(&scene)), Box::pin(the_named_scheduler_binds(&scene)))?;
 
     host.api.merge(&CLASS.at("", &class), &json!({"spec": {"workloads": {"deviceClasses": null}}})).await?;
-    for (resource, side) in [(DEVICE_CLASS, &*scene.tenant), (RESOURCE_SLICE, &*scene.tenant)] {
-        until_names(side, resource, "", &[]).await?;
+    for resource in [DEVICE_CLASS, RESOURCE_SLICE] {
+        until_names(&scene.tenant, resource, "", &[]).await?;
     }
     until_names(&host, RESOURCE_CLAIM, &scene.tenant.id, &[]).await
 }
@@ -50,7 +50,8 @@ async fn publish(home: &Space) -> Result<()> {
         create_for(&home.cluster, &home.name, &DEVICE_CLASS.at("", &driver), json!({"spec": spec})).await?;
         for node in ["node1", "node3"] {
             let pool = json!({"name": node, "generation": 1, "resourceSliceCount": 1});
-            let spec = json!({"driver": driver, "nodeName": node, "pool": pool, "devices": [{"name": "a"}, {"name": "b"}]});
+            let spec =
+                json!({"driver": driver, "nodeName": node, "pool": pool, "devices": [{"name": "a"}, {"name": "b"}]});
             let address = RESOURCE_SLICE.at("", &format!("{driver}-{node}"));
             create_for(&home.cluster, &home.name, &address, json!({"spec": spec})).await?;
         }

@@ -12,6 +12,7 @@ mod certificates;
 mod classes;
 mod cli;
 mod deletion;
+mod devices;
 mod differential;
 mod dns;
 mod endpoints;

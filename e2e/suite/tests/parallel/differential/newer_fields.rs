@@ -76,5 +76,8 @@ async fn a_gang_is_bound_together_where_the_host_serves_pod_groups() -> Result<(
     let (space, plain) = tokio::try_join!(tenant.space("gang"), host.space("gang"))?;
     let expected = Box::pin(gang(&plain, async |_| Ok(()))).await?;
     assert_eq!(Box::pin(gang(&space, async |pod| tenant.copy(POD, pod).await.map(drop))).await?, expected);
-    tenant.host.until_gone(&POD_GROUP.at(&tenant.id, names::HostName::of(&Key::new(&space.name, "gang")).as_str())).await
+    tenant
+        .host
+        .until_gone(&POD_GROUP.at(&tenant.id, names::HostName::of(&Key::new(&space.name, "gang")).as_str()))
+        .await
 }

@@ -35,14 +35,16 @@ pub fn keep_policies(cx: &mut Context<'_>) {
         validation(known_driver, refusal("config for this driver", &drivers)),
     ]);
     keep(cx, "sublet-resourceclaims", "Deny", &[RESOURCE_CLAIM.plural, "resourceclaimtemplates"], &refusals);
-    let ignored = validation(exempt.to_string(), "the host's scheduler allocates devices, and does not see this object");
+    let ignored =
+        validation(exempt.to_string(), "the host's scheduler allocates devices, and does not see this object");
     keep(cx, "sublet-devices", "Warn", &["deviceclasses", "devicetaintrules", "resourceslices"], &json!([ignored]));
 }
 
 fn keep(cx: &mut Context<'_>, name: &str, action: &str, resources: &[&str], validations: &Value) {
     let groups = [RESOURCE_CLAIM.group()];
     let rule = json!({"apiGroups": groups, "apiVersions": ["v1"], "operations": ["CREATE"], "resources": resources});
-    let from_user = json!({"name": "from-a-user", "expression": format!("request.userInfo.username != '{SYNCER_USER}'")});
+    let from_user =
+        json!({"name": "from-a-user", "expression": format!("request.userInfo.username != '{SYNCER_USER}'")});
     let policy = json!({
         "matchConstraints": {"resourceRules": [rule]},
         "matchConditions": [from_user],

@@ -29,12 +29,7 @@ pub const TABLE: &[Fields] = &[
                      preemptionPolicy priority priorityClassName resourceClaims runtimeClassName schedulerName \
                      schedulingGates schedulingGroup \
                      serviceAccount serviceAccountName setHostnameAsFQDN subdomain topologySpreadConstraints volumes",
-        refused: &[
-            (
-                "evictionResponders workloadRef",
-                "the objects that it works with are not copied to the host",
-            ),
-        ],
+        refused: &[("evictionResponders workloadRef", "the objects that it works with are not copied to the host")],
     },
     Fields {
         paths: &["spec.resourceClaims[]"],

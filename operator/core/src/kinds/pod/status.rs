@@ -91,8 +91,8 @@ pub fn translate(cx: &Context<'_>, pod: &Value, copy: &Value, updated: bool) -> 
             let asked = spec(container).map_or(&Value::Null, |spec| &spec["resources"]);
             hide_defaults(container, asked);
             let is_asked = |resource: &Value| {
-!asked["requests"][resource.text("name")].is_null() || devices::pods::is_claimed(asked, resource)
-};
+                !asked["requests"][resource.text("name")].is_null() || devices::pods::is_claimed(asked, resource)
+            };
             container.retain("allocatedResourcesStatus", |resource| {
                 cx.settings.minor >= DEVICE_HEALTH_SINCE && is_asked(resource)
             });

@@ -217,9 +217,11 @@ fn devices() -> Vec<Story> {
         }),
         copied(POD_GROUP, "gang", |number| json!({"spec": {"schedulingPolicy": {"gang": {"minCount": number}}}})),
         mirrored(DEVICE_CLASS, "gpu.example.com", |number| json!({"spec": {"extendedResourceName": version(number)}})),
-        mirrored(RESOURCE_SLICE, "gpus", |number| {
-            json!({"spec": {"driver": "gpu.example.com", "nodeName": "node1", "devices": [{"name": version(number)}]}})
-        }),
+        mirrored(
+            RESOURCE_SLICE,
+            "gpus",
+            |number| json!({"spec": {"driver": "gpu.example.com", "nodeName": "node1", "devices": [{"name": version(number)}]}}),
+        ),
     ]
 }
 

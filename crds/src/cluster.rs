@@ -131,6 +131,9 @@ pub struct ControlPlane {
         "message": "a feature gate's name has only letters and digits",
     }]))]
     pub feature_gates: BTreeMap<String, bool>,
+    /// Serves the metrics of etcd, the controller manager and the scheduler in the tenant's API. A change restarts the
+    /// control plane.
+    pub metrics: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

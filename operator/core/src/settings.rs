@@ -92,6 +92,9 @@ pub struct Settings {
     pub certificate_gates: BTreeMap<String, bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operator: Option<OperatorEndpoint>,
+    /// Those whose metrics the tenant may read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub components: Vec<crate::kinds::component_metrics::Component>,
     /// The IP of the syncer's own pod, which it fills in.
     #[serde(skip)]
     pub syncer_ip: String,

@@ -32,7 +32,7 @@ use crate::versions::minor;
 use crate::webhooks::{self, Webhooks};
 use crate::{drains, install, metrics, node_labels};
 
-const WEBHOOK_PORT: u16 = 9443;
+pub(crate) const WEBHOOK_PORT: u16 = 9443;
 const WORKERS: usize = 8;
 /// The resync period of host-wide work.
 const PERIOD: Duration = Duration::from_secs(15);

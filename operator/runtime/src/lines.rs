@@ -33,3 +33,12 @@ pub fn reply(content_type: &'static str, parts: impl Stream<Item = io::Result<St
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
+
+/// Another server's status, content type and body. It breaks off after `limit` bytes.
+pub fn relay(reply: http::Response<Body>, limit: usize) -> Response {
+    let (head, body) = reply.into_parts();
+    let mut response = Response::new(BodyExt::map_err(Limited::new(body, limit), io::Error::other).boxed_unsync());
+    *response.status_mut() = head.status;
+    response.headers_mut().extend(head.headers.get(CONTENT_TYPE).map(|value| (CONTENT_TYPE, value.clone())));
+    response
+}

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use http::StatusCode;
-use http::header::{CONTENT_TYPE, HeaderValue};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
@@ -17,6 +18,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 pub use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -76,8 +78,24 @@ where
     H: Fn(Request) -> F + Clone + Send + Sync + 'static,
     F: Future<Output = Response> + Send + 'static,
 {
-    let connections = TaskTracker::new();
-    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+    serve_at_most(Semaphore::MAX_PERMITS, listener, tls, stop, handler).await;
+}
+
+/// [`serve`] with at most this many connections. Others wait in the kernel's backlog.
+pub async fn serve_at_most<H, F>(
+    most: usize,
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    stop: CancellationToken,
+    handler: H,
+) where
+    H: Fn(Request) -> F + Clone + Send + Sync + 'static,
+    F: Future<Output = Response> + Send + 'static,
+{
+    let (connections, room) = (TaskTracker::new(), Arc::new(Semaphore::new(most)));
+    while let Some((permit, accepted)) =
+        stop.run_until_cancelled(async { (room.clone().acquire_owned().await, listener.accept().await) }).await
+    {
         let Ok((stream, _)) = accepted else {
             // Out of file descriptors, most likely.
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -85,7 +103,7 @@ where
         };
         let _ = stream.set_nodelay(true);
         let (tls, stop, handler) = (tls.clone(), stop.clone(), handler.clone());
-        connections.spawn(async move {
+        let conversation = async move {
             let Some(tls) = tls else { return converse(stream, stop, handler).await };
             match tokio::time::timeout(HANDSHAKE_DEADLINE, tls.accept(stream)).await {
                 Ok(Ok(stream)) => {
@@ -100,7 +118,8 @@ where
                 Ok(Err(error)) => tracing::debug!(%error, "refused a TLS connection"),
                 Err(_) => tracing::debug!("a TLS handshake timed out"),
             }
-        });
+        };
+        connections.spawn(conversation.map(|()| drop(permit)));
     }
     drop(listener);
     connections.close();
@@ -133,6 +152,11 @@ where
     })
 }
 
+pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
 pub(crate) async fn read_body(request: Request) -> Option<Bytes> {
     Some(Limited::new(request.into_body(), BODY_LIMIT).collect().await.ok()?.to_bytes())
 }
@@ -163,4 +187,38 @@ pub fn status(code: u16, message: &str) -> Value {
 
 pub fn failure(code: u16, message: &str) -> Response {
     json(code, &status(code, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpStream;
+    use tokio::time::timeout;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_connection_beyond_the_limit_is_answered_once_another_closes() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(serve_at_most(1, listener, None, CancellationToken::new(), |_| async { text(200, "") }));
+        let ask = async || {
+            let mut stream = TcpStream::connect(address).await.unwrap();
+            stream.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+            stream
+        };
+        let (mut first, mut second) = (ask().await, ask().await);
+        assert_eq!(first.read_u8().await.unwrap(), b'H');
+        assert!(timeout(Duration::from_millis(200), second.read_u8()).await.is_err());
+        drop(first);
+        assert_eq!(second.read_u8().await.unwrap(), b'H');
+    }
+
+    #[test]
+    fn only_a_bearer_has_a_token() {
+        for (header, token) in [("Bearer a ", Some("a")), ("bearer a", Some("a")), ("Basic a", None), ("a", None)] {
+            let headers = HeaderMap::from_iter([(AUTHORIZATION, HeaderValue::from_static(header))]);
+            assert_eq!(bearer_token(&headers), token);
+        }
+    }
 }

@@ -27,6 +27,7 @@ pub async fn run(process: &Process, settings: Settings, keys: &Path, pod: &str, 
     let tenant = Api::connect(&sublet_runtime::api::url(&settings.api_address, 443), "kubernetes", &credentials)?;
     let link = Arc::new(Link::new(settings, tenant, Api::infer().await?, paused));
     link.plugins.clone().start(read, process.close.clone()).await?;
+    link.credentials.get_or_init(|| credentials.clone());
     if let Some(operator) = &link.settings.operator {
         let credentials = Credentials { authority: operator.authority.clone(), ..credentials };
         let api = Api::connect(&sublet_runtime::api::url(&operator.hostname, 443), &operator.hostname, &credentials)?;
@@ -34,9 +35,8 @@ pub async fn run(process: &Process, settings: Settings, keys: &Path, pod: &str, 
     }
     if link.settings.nodes.kubelet_addresses {
         let tls = sublet_runtime::server::tls(&read("tls.crt")?, &read("tls.key")?, None)?;
-        let (listener, scraped) = (sublet_runtime::server::listen(SCRAPE_PORT).await?, link.clone());
-        let handler = move |request| server::scrapes::route(scraped.clone(), request);
-        tokio::spawn(sublet_runtime::server::serve(listener, Some(tls), process.close.clone(), handler));
+        let listener = sublet_runtime::server::listen(SCRAPE_PORT).await?;
+        tokio::spawn(server::scrapes::serve(link.clone(), listener, tls, process.close.clone()));
     }
 
     let tls = sublet_runtime::server::tls(&read("tls.crt")?, &read("tls.key")?, Some(&read("callers.crt")?))?;

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use sublet_core::settings::Settings;
 use sublet_core::sync::Side;
-use sublet_runtime::api::Api;
+use sublet_runtime::api::{Api, Credentials};
 
 use crate::engine::Backlog;
 use crate::meter::Meter;
@@ -23,6 +23,8 @@ pub struct Link {
     pub scrapes: Meter,
     /// The operator, with this syncer's bearer token for it.
     pub operator: OnceLock<(Api, String)>,
+    /// For the control plane's other programs.
+    pub credentials: OnceLock<Credentials>,
     pub backlog: Arc<Backlog>,
 }
 
@@ -31,7 +33,8 @@ impl Link {
         let (plugins, limits) = (Plugins::new(&settings, paused), settings.bounds.limits);
         let [requests, calls, scrapes] = [limits.requests_per_second; 3].map(Meter::new);
         let backlog = Arc::new(Backlog::new(limits.pod_burst));
-        Self { settings, tenant, host, plugins, requests, calls, scrapes, operator: OnceLock::new(), backlog }
+        let (operator, credentials) = (OnceLock::new(), OnceLock::new());
+        Self { settings, tenant, host, plugins, requests, calls, scrapes, operator, credentials, backlog }
     }
 
     pub fn api(&self, side: Side) -> &Api {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::json::{Json, merge};
 use crate::names::HostName;
 pub use crate::names::SERVICE_NAME;
-use crate::resource::{ENDPOINT_SLICE, Key, POD, SERVICE};
+use crate::resource::{ENDPOINT_SLICE, Key, NODE, POD, SERVICE};
 use crate::sync::{Context, Kind, Side, Topic, Watch, copy};
 
 pub(super) const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
@@ -32,6 +32,15 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         for endpoint in slice.items("endpoints") {
             match endpoint.texts("addresses").find(|address| !is_allowed(cx, address)) {
                 None => endpoints.push(translate(cx, slice, endpoint)),
+                // The Prometheus Operator lists the nodes so. Only the tenant's API and DNS tell of a headless Service.
+                Some(_) if endpoint.text("targetRef.kind") == NODE.kind && is_headless(cx, &service) => {
+                    if !cx.settings.nodes.kubelet_addresses {
+                        let message = "pods reach a node's kubelet only with the VirtualCluster's \
+                                       spec.nodes.kubeletAddresses";
+                        let service = cx.get(Side::Tenant, &SERVICE.keyed(&service)).unwrap_or_default();
+                        cx.warn(SERVICE, &service, "Unsupported", message);
+                    }
+                }
                 Some(address) => {
                     let message = format!(
                         "the endpoint {address} is left out: it is neither a pod of this cluster nor in the class's \
@@ -45,6 +54,10 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
         copy.set("endpoints", Value::from(endpoints));
         Ok(Some(copy))
     });
+}
+
+fn is_headless(cx: &Context<'_>, service: &Key) -> bool {
+    cx.get(Side::Tenant, &SERVICE.keyed(service)).is_some_and(|service| service.text("spec.clusterIP") == "None")
 }
 
 /// An AWS load balancer with IP targets ignores an endpoint that refers to no pod.

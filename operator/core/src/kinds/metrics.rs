@@ -1,4 +1,4 @@
-//! The metrics API, which the syncer serves from the host's.
+//! The metrics API, which the syncer serves from the host's, and that of [`super::component_metrics`].
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::ServiceSpec;
@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResource, APIResourceLis
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::{APIServiceSpec, ServiceReference};
 use serde_json::{Value, json};
 
+use super::component_metrics::{GROUP, VERSION};
 use crate::access;
 use crate::json::Json;
 use crate::pod_spec::{default, strings};
@@ -30,21 +31,33 @@ pub fn kind() -> Kind {
 fn plan(cx: &mut Context<'_>, key: &Key) {
     let address = API_SERVICE.keyed(key);
     let host = cx.get(Side::Host, &address);
+    // This API has no original on the host.
+    let components = (!cx.settings.components.is_empty()).then_some(Value::Null);
+    let (type_, external_name) = (Some("ExternalName".into()), Some(cx.settings.syncer_name.clone()));
+    let service = json!({"spec": ServiceSpec { type_, external_name, ..default() }});
+    let service = components.as_ref().or(host.as_ref()).map(|original| mirror::marked(service, original));
+    mirror::keep(cx, SERVICE.at("kube-system", SERVICE_NAME), service);
+
+    let wanted = host.as_ref().map(|host| mirror::marked(api_service(cx, POD_METRICS.group(), "v1beta1"), host));
+    let mirrored = mirror::keep(cx, address, wanted);
+    keep_reader(cx, mirrored && host.is_some());
+
+    let wanted = components.map(|original| mirror::marked(api_service(cx, GROUP, VERSION), &original));
+    mirror::keep(cx, API_SERVICE.at("", &format!("{VERSION}.{GROUP}")), wanted);
+}
+
+fn api_service(cx: &Context<'_>, group: &str, version: &str) -> Value {
     let (namespace, name) = (Some("kube-system".into()), Some(SERVICE_NAME.into()));
     let spec = APIServiceSpec {
-        group: Some(POD_METRICS.group().into()),
-        version: Some("v1beta1".into()),
+        group: Some(group.into()),
+        version: Some(version.into()),
         group_priority_minimum: 100,
         version_priority: 100,
         service: Some(ServiceReference { namespace, name, port: Some(SYNCER_PORT.into()) }),
         ca_bundle: Some(ByteString(cx.settings.syncer_authority.clone().into())),
         ..default()
     };
-    let (type_, external_name) = (Some("ExternalName".into()), Some(cx.settings.syncer_name.clone()));
-    let (spec, service) = (json!({"spec": spec}), json!({"spec": ServiceSpec { type_, external_name, ..default() }}));
-    mirror::keep(cx, SERVICE.at("kube-system", SERVICE_NAME), host.as_ref().map(|host| mirror::marked(service, host)));
-    let mirrored = mirror::keep(cx, address, host.as_ref().map(|host| mirror::marked(spec, host)));
-    keep_reader(cx, mirrored && host.is_some());
+    json!({"spec": spec})
 }
 
 /// metrics-server's manifest extends `view`, and with it `edit` and `admin`, only in the cluster that it is applied to.

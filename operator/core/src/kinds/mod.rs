@@ -3,6 +3,7 @@
 mod admission;
 mod api_service;
 pub mod cloud_identity;
+pub mod component_metrics;
 mod config;
 mod definition;
 mod devices;

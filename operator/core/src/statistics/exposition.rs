@@ -133,7 +133,8 @@ pub fn translate(subjects: &Subjects, line: &str) -> Option<String> {
 }
 
 fn label_of_pod(pod: &Subject, image: &str, key: &str, value: &str) -> Option<String> {
-    let is_disk = || value.strip_prefix("/dev/").is_some_and(|name| name.bytes().all(|b| b.is_ascii_alphanumeric()));
+    let disk = value.strip_prefix("/dev/dm-").or_else(|| value.strip_prefix("/dev/"));
+    let is_disk = || disk.is_some_and(|name| name.bytes().all(|b| b.is_ascii_alphanumeric()));
     Some(match key {
         _ if UNCHANGED.contains(&key) => value.to_owned(),
         "device" | "id" | "image" | "name" if value.is_empty() => String::new(),

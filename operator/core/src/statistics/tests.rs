@@ -16,13 +16,9 @@ fn copy(name: &str) -> String {
     HostName::of(&Key::new("shop", name)).to_string()
 }
 
-fn share(shares: &Shares) -> String {
-    let (mut text, mut position) = (String::new(), 0);
-    while let Some((run, after)) = shares.run_from(position, id("dev").as_str()) {
-        text.push_str(run);
-        position = after;
-    }
-    text
+fn share(shares: Shares) -> String {
+    let shares = shares.finish().unwrap();
+    shares.get(id("dev").as_str()).unwrap_or(&shares[Shares::COMMON]).clone()
 }
 
 fn translate(route: Route, share: &str) -> String {
@@ -40,7 +36,7 @@ fn divide(lines: &[String]) -> String {
     for line in lines {
         shares.add(line);
     }
-    share(&shares)
+    share(shares)
 }
 
 #[test]
@@ -66,6 +62,28 @@ fn series_get_the_tenants_names_and_keep_their_figures() {
 }
 
 #[test]
+fn a_disk_keeps_the_name_that_dashboards_select_it_by() {
+    let (id, web) = (id("dev"), copy("web"));
+    for (device, is_kept) in [("/dev/nvme0n1", true), ("/dev/dm-0", true), ("/dev/mapper/a", false), ("a:/b", false)] {
+        let line = format!(r#"container_fs_reads_total{{device="{device}",namespace="{id}",pod="{web}"}} 1"#);
+        let shown = translate(Route::Cadvisor, &line);
+        assert!(shown.ends_with(" 1\n") && shown.contains(device) == is_kept, "{shown}");
+    }
+}
+
+#[test]
+fn common_lines_count_once_for_each_share() {
+    for (tenants, fits) in [(3, true), (40, false)] {
+        let mut shares = Shares::default();
+        for tenant in 0..tenants {
+            shares.add(&format!(r#"container_threads{{namespace="sublet-{tenant}"}} 1"#));
+        }
+        shares.add(&format!("# HELP container_threads {}", "x".repeat(Shares::LIMIT / 32)));
+        assert_eq!(shares.finish().is_some(), fits);
+    }
+}
+
+#[test]
 fn a_summary_has_the_tenants_pods_containers_and_volumes_only() {
     let pod = |id: TenantId| {
         let pvc = json!({"name": copy("files"), "namespace": id});
@@ -77,7 +95,7 @@ fn a_summary_has_the_tenants_pods_containers_and_volumes_only() {
         })
     };
     let node = json!({"nodeName": "node1", "cpu": {"usageNanoCores": 9}, "systemContainers": [{"name": "kubelet"}]});
-    let share = share(&Shares::of_summary(&json!({"node": node, "pods": [pod(id("other")), pod(id("dev"))]})));
+    let share = share(Shares::of_summary(&json!({"node": node, "pods": [pod(id("other")), pod(id("dev"))]})));
     assert!(!share.contains(id("other").as_str()), "{share}");
     let summary: Value = translate(Route::Summary, &share).parse().unwrap();
     assert_eq!(summary.at("node"), &json!({"nodeName": "node1", "cpu": {"usageNanoCores": 9}}));

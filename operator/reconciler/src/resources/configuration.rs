@@ -12,6 +12,7 @@ use sublet_core::settings::{API_PORT, SYNCER_PORT};
 use sublet_core::{access, activity, names};
 use sublet_crds::Tuning;
 
+use super::component_metrics::{CONTROLLER_MANAGER_PORT, SCHEDULER_PORT, serving_flags};
 use super::replicas::Replicas;
 use super::secrets::{BUNDLE, Issued};
 use super::{audit_policy, issuer};
@@ -59,6 +60,13 @@ impl Command {
             self.0.retain(|word| !word.starts_with(&format!("--{flag}=")));
             self.0.push(format!("--{flag}={}", literal(value)));
         }
+    }
+
+    fn with_metrics(mut self, config: &Config<'_>, port: u16) -> Self {
+        for (flag, value) in serving_flags(port) {
+            self.set_if(config.spec.control_plane.metrics, &[(flag, &value)]);
+        }
+        self
     }
 }
 
@@ -208,7 +216,7 @@ pub fn controller_manager(config: &Config<'_>, replicas: &Replicas, issued: &Iss
         ("cluster-signing-key-file", "ca.key"),
         ("service-account-private-key-file", "sa.key"),
     ];
-    let mut command = Command::new("kube-controller-manager", &flags, &keys);
+    let mut command = Command::new("kube-controller-manager", &flags, &keys).with_metrics(config, CONTROLLER_MANAGER_PORT);
     // It holds the API's whole schema, only to warn of type errors in admission policies. The flag's lists add up.
     let unneeded = "--controllers=-validatingadmissionpolicy-status-controller";
     command.0.extend(is_tuned_for_density(config).then(|| unneeded.into()));
@@ -224,7 +232,7 @@ pub fn scheduler(config: &Config<'_>, replicas: &Replicas) -> Vec<String> {
         ("feature-gates", &feature_gates(config)),
         ("leader-elect", if replicas.is_replicated { "true" } else { "" }),
     ];
-    Command::new("kube-scheduler", &flags, &[]).0
+    Command::new("kube-scheduler", &flags, &[]).with_metrics(config, SCHEDULER_PORT).0
 }
 
 /// A kubeconfig's credentials: one of the control plane's client certificates.

@@ -4,6 +4,7 @@ pub mod attempt;
 mod audit_policy;
 pub mod backup_job;
 pub mod backup_login;
+mod component_metrics;
 pub mod configuration;
 pub mod containers;
 pub mod desired;

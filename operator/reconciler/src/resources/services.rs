@@ -41,7 +41,7 @@ pub fn api(config: &Config<'_>, replicas: &Replicas) -> Service {
     Service { metadata, spec: Some(spec), status: None }
 }
 
-/// The headless Service of the tenant's own etcd.
+/// The headless Service that names each replica, for the tenant's own etcd and for `controlPlane.metrics`.
 pub fn members(config: &Config<'_>) -> Option<Service> {
     let spec = ServiceSpec {
         cluster_ip: Some("None".into()),
@@ -51,5 +51,6 @@ pub fn members(config: &Config<'_>) -> Option<Service> {
         ..default()
     };
     let metadata = config.metadata(CONTROL_PLANE, config.names.members());
-    config.external_etcd().is_none().then_some(Service { metadata, spec: Some(spec), status: None })
+    let is_needed = config.external_etcd().is_none() || config.spec.control_plane.metrics;
+    is_needed.then_some(Service { metadata, spec: Some(spec), status: None })
 }

@@ -86,6 +86,7 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
             hostname: hostname(&Key::new(&config.install.namespace, NAME)),
             authority: authority.clone(),
         }),
+        components: super::component_metrics::components(config),
         syncer_ip: String::new(),
     }
 }

@@ -1,5 +1,6 @@
 //! Reads the host's kubelets, as a ServiceAccount that may do nothing else. No node sees the operator's own token.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -18,7 +19,6 @@ use crate::options::Install;
 const READER: &str = "sublet-kubelet-reader";
 /// The shortest that an API server issues.
 const TOKEN_LIFETIME: Duration = Duration::from_mins(10);
-const REPLY_LIMIT: usize = 32 << 20;
 
 pub struct Kubelets {
     api: Api,
@@ -34,14 +34,15 @@ impl Kubelets {
         Self { api, reader, insecure_tls: install.kubelet_insecure_tls, token: Mutex::default() }
     }
 
-    pub async fn read(&self, node: &str, route: Route) -> Result<Shares> {
+    /// The shares, by workload namespace.
+    pub async fn read(&self, node: &str, route: Route) -> Result<HashMap<String, String>> {
         let node = self.api.get(&NODE.at("", node)).await?.context("the node is gone")?;
         let (kubelet, token) = (self.connect(&node)?, self.token().await?);
         let request = http::Request::get(route.path()).header(AUTHORIZATION, format!("Bearer {token}"));
         let reply = kubelet.send(request.body(Vec::new())).await?;
         ensure!(reply.status().is_success(), "it answers {}", reply.status());
         let (mut shares, mut summary) = (Shares::default(), String::new());
-        let mut lines = lines::read(reply.into_body(), REPLY_LIMIT);
+        let mut lines = lines::read(reply.into_body(), Shares::LIMIT);
         while let Some(line) = lines.next().await {
             if route == Route::Summary {
                 summary.push_str(&line?);
@@ -49,7 +50,8 @@ impl Kubelets {
                 shares.add(&line?);
             }
         }
-        Ok(if route == Route::Summary { Shares::of_summary(&summary.parse::<Value>()?) } else { shares })
+        let shares = if route == Route::Summary { Shares::of_summary(&summary.parse::<Value>()?) } else { shares };
+        shares.finish().context("the tenants' shares of its reply are too large")
     }
 
     fn connect(&self, node: &Value) -> Result<Api> {

@@ -1,88 +1,124 @@
 //! Serves each syncer its own tenant's share of what a kubelet reports. Nothing is read or held unless one asks.
 
 mod kubelet;
+mod memory;
+mod replicas;
 
 use std::collections::HashMap;
-use std::future::ready;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use futures::{FutureExt, Stream, stream};
-use http::HeaderMap;
 use http::header::AUTHORIZATION;
+use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
+use serde::Deserialize;
+use sublet_core::json::Json;
 use sublet_core::names::{TENANT, hash};
-use sublet_core::resource::{Key, NODE};
+use sublet_core::resource::{Key, NODE, POD};
+use sublet_core::selector::Selector;
 use sublet_core::statistics::{OPERATOR_PATH, Route, Shares, bearer_token};
-use sublet_runtime::api::Api;
+use sublet_runtime::api::{self, Api, Filter};
 use sublet_runtime::lines;
 use sublet_runtime::server::{self, Request, Response};
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use self::kubelet::Kubelets;
+use self::memory::{Held, Memory};
+use self::replicas::Replicas;
 use crate::kinds::Kind;
 use crate::pki::Keys;
+use crate::resources::syncer::given_settings;
 use crate::store::Store;
 
 /// How long one read, or its failure, answers every tenant. metrics-server needs new figures every 15 s.
 const INTERVAL: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(15);
-/// How long a syncer may take over its reply.
-const REPLY_DEADLINE: Duration = Duration::from_secs(30);
+const RELAY_DEADLINE: Duration = Duration::from_secs(17);
 const READS_AT_ONCE: usize = 8;
-/// The bytes of all shares that are held.
-const MEMORY: usize = 256 << 20;
+const MEMORY_FOR_EACH: usize = 64 << 20;
+const MEMORY_FOR_ALL: usize = 256 << 20;
+/// Header on a request that another replica has passed on, and that is not to be passed on again.
+const RELAYED: &str = "sublet-relayed";
 
-struct Held {
-    shares: Shares,
-    _memory: OwnedSemaphorePermit,
-}
-
-type Reading = Shared<BoxFuture<'static, Option<Arc<Held>>>>;
+/// By workload namespace. A share is `None` if there was no memory for it.
+type Divided = HashMap<String, Option<Arc<Held>>>;
+type Reading = Shared<BoxFuture<'static, Option<Arc<Divided>>>>;
 
 pub struct Statistics {
+    api: Api,
     store: Arc<Store>,
     kubelets: Kubelets,
+    replicas: Replicas,
     /// Reads run here, and not on the webhooks' thread.
     runtime: Handle,
     readings: Mutex<HashMap<(String, Route), Reading>>,
     reads: Semaphore,
-    memory: Arc<Semaphore>,
+    memory: Arc<Memory>,
 }
 
 impl Statistics {
     pub fn new(api: Api, store: Arc<Store>, runtime: Handle) -> Self {
-        let kubelets = Kubelets::new(api, &store.install);
-        let (reads, memory) = (Semaphore::new(READS_AT_ONCE), Arc::new(Semaphore::new(MEMORY)));
-        Self { store, kubelets, runtime, readings: Mutex::default(), reads, memory }
+        let (kubelets, replicas) = (Kubelets::new(api.clone(), &store.install), Replicas::new(api.clone(), store.clone()));
+        let (reads, memory) = (Semaphore::new(READS_AT_ONCE), Memory::new(MEMORY_FOR_EACH, MEMORY_FOR_ALL));
+        Self { api, store, kubelets, replicas, runtime, readings: Mutex::default(), reads, memory }
     }
 
     pub async fn answer(self: Arc<Self>, request: Request) -> Response {
-        let Some((id, node, route)) = parse(request.uri().path()) else { return server::failure(404, "not found") };
-        if !self.is_syncer(&id, request.headers()) {
+        let (head, _) = request.into_parts();
+        let Some((id, node, route)) = parse(head.uri.path()) else { return server::failure(404, "not found") };
+        let Some(token) = server::bearer_token(&head.headers).filter(|token| self.is_syncer(&id, token)) else {
             return server::failure(401, "the token is not that of this tenant's syncer");
-        } else if self.store.json(&NODE.at("", &node)).is_none() {
-            return server::failure(404, "there is no such node");
+        };
+        match Box::pin(self.may_read(&id, &node)).await {
+            Ok(true) => {}
+            Ok(false) => return server::failure(404, "this tenant has no such node"),
+            Err(error) => return server::failure(503, &error.to_string()),
         }
-        let Some(held) = self.reading(node, route).await else {
+        if !head.headers.contains_key(RELAYED)
+            && let Some(response) = Box::pin(self.relay(&node, head.uri.path(), token)).await
+        {
+            return response;
+        }
+        let Some(shares) = self.reading(node, route).await else {
             return server::failure(502, "cannot read the kubelet");
         };
-        lines::reply("text/plain", runs(held, id))
+        match shares.get(&id).or_else(|| shares.get(Shares::COMMON)).cloned().flatten() {
+            Some(held) => lines::reply("text/plain", held.parts()),
+            None => server::failure(429, "there is no memory for this tenant's share"),
+        }
     }
 
-    fn is_syncer(&self, id: &str, headers: &HeaderMap) -> bool {
+    fn is_syncer(&self, id: &str, token: &str) -> bool {
         let secret = self.store.get::<Secret>(&Key::new(&self.store.install.namespace, id));
         let keys = Keys::of(secret.filter(|secret| secret.label(TENANT) == Some(id)));
-        let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         let key = keys.get("client.key");
         // Hashes are compared, so that the time taken tells nothing of the token.
-        !key.is_empty() && hash(&[given.unwrap_or_default()]) == hash(&[&bearer_token(key)])
+        !key.is_empty() && hash(&[token]) == hash(&[&bearer_token(key)])
+    }
+
+    /// Whether the node is in the tenant's pool, or has left it and still has pods of the tenant's.
+    async fn may_read(&self, id: &str, name: &str) -> api::Result<bool> {
+        let Some(node) = self.store.json(&NODE.at("", name)) else { return Ok(false) };
+        let syncer = self.store.get::<Deployment>(&Key::new(&self.store.install.namespace, id));
+        let settings = syncer.as_ref().and_then(given_settings).unwrap_or_default();
+        if Selector::deserialize(settings.at("nodes.selector")).is_ok_and(|pool| pool.matches(node.labels())) {
+            return Ok(true);
+        }
+        let fields = format!("spec.nodeName={name}");
+        Ok(!self.api.list(POD, id, Filter::fields(&fields)).await?.is_empty())
+    }
+
+    /// The answer of the replica that reads this node. `None` if it is this one, or that one is down.
+    async fn relay(&self, node: &str, path: &str, token: &str) -> Option<Response> {
+        let reader = self.replicas.reader_of(node).await?;
+        let request = http::Request::get(path).header(AUTHORIZATION, format!("Bearer {token}")).header(RELAYED, "true");
+        let reply = timeout(RELAY_DEADLINE, reader.send(request.body(Vec::new()))).await.ok()?;
+        Some(lines::relay(reply.ok()?, Shares::LIMIT))
     }
 
     fn reading(self: &Arc<Self>, node: String, route: Route) -> Reading {
@@ -94,40 +130,23 @@ impl Statistics {
         reading.clone()
     }
 
-    async fn read_for_an_interval(self: Arc<Self>, node: String, route: Route) -> Option<Arc<Held>> {
+    async fn read_for_an_interval(self: Arc<Self>, node: String, route: Route) -> Option<Arc<Divided>> {
         let read = timeout(DEADLINE, Box::pin(self.read(&node, route))).await;
-        let held = read.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        if let Err(error) = &held {
+        let shares = read.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        if let Err(error) = &shares {
             tracing::warn!(%node, path = route.path(), error = %format!("{error:#}"), "cannot read a kubelet");
         }
         tokio::spawn(async move {
             sleep(INTERVAL).await;
             self.readings.lock().remove(&(node, route));
         });
-        held.ok().map(Arc::new)
+        shares.ok().map(Arc::new)
     }
 
-    async fn read(&self, node: &str, route: Route) -> anyhow::Result<Held> {
+    async fn read(&self, node: &str, route: Route) -> anyhow::Result<Divided> {
         let _turn = self.reads.acquire().await?;
-        let shares = self.kubelets.read(node, route).await?;
-        let memory = self.memory.clone().try_acquire_many_owned(u32::try_from(shares.size())?);
-        Ok(Held { shares, _memory: memory.context("the replies of other nodes fill the memory for them")? })
+        Ok(self.memory.hold_all(self.kubelets.read(node, route).await?))
     }
-}
-
-/// One tenant's share. The stream does not own it, or a scraper that stops reading would keep memory from all others.
-fn runs(held: Arc<Held>, id: String) -> impl Stream<Item = io::Result<String>> + Send + 'static {
-    let lent = Arc::downgrade(&held);
-    let (in_use, dropped) = oneshot::channel::<()>();
-    tokio::spawn(async move {
-        let _ = timeout(REPLY_DEADLINE, dropped).await;
-        drop(held);
-    });
-    stream::try_unfold((0_usize, in_use), move |(position, in_use)| {
-        let Some(held) = lent.upgrade() else { return ready(Err(io::Error::from(io::ErrorKind::TimedOut))) };
-        let next = held.shares.run_from(position, &id).map(|(run, after)| (run.to_owned(), (after, in_use)));
-        ready(Ok(next))
-    })
 }
 
 /// The tenant, the node and the route.
@@ -139,27 +158,7 @@ fn parse(path: &str) -> Option<(String, String, Route)> {
 
 #[cfg(test)]
 mod tests {
-    use futures::StreamExt;
-
     use super::*;
-
-    #[tokio::test(start_paused = true)]
-    async fn a_reply_frees_its_memory_when_it_ends_or_is_not_read() {
-        let memory = Arc::new(Semaphore::new(1));
-        let reply = |permit: OwnedSemaphorePermit| {
-            let mut shares = Shares::default();
-            shares.add("machine_cpu_cores 2");
-            runs(Arc::new(Held { shares, _memory: permit }), "sublet-a".to_owned()).boxed()
-        };
-        let mut read = reply(memory.clone().acquire_owned().await.unwrap());
-        assert_eq!(read.next().await.unwrap().unwrap(), "machine_cpu_cores 2\n");
-        assert!(read.next().await.is_none());
-
-        let freed = timeout(REPLY_DEADLINE / 2, memory.clone().acquire_owned()).await.unwrap().unwrap();
-        let mut stalled = reply(freed);
-        assert!(timeout(REPLY_DEADLINE * 2, memory.acquire()).await.is_ok());
-        assert!(stalled.next().await.unwrap().is_err());
-    }
 
     #[test]
     fn a_syncer_can_ask_only_for_the_routes_with_statistics() {

@@ -3,6 +3,7 @@
 //! Everything here reads live, so it works before the engine has started, and on a standby.
 
 mod audit;
+mod components;
 mod kubelet;
 mod metrics;
 pub mod scrapes;
@@ -12,6 +13,7 @@ mod statistics;
 use std::sync::Arc;
 
 use sublet_core::kinds::SERVICE_WEBHOOK_PATH;
+use sublet_core::kinds::component_metrics::{GROUP, VERSION};
 use sublet_core::statistics::Route;
 use sublet_runtime::admission;
 use sublet_runtime::server::{self, Request, Response};
@@ -34,6 +36,7 @@ pub async fn route(link: Arc<Link>, request: Request) -> Response {
         }
         ["portForward", namespace, pod] => kubelet::relay(&link, request, "portForward", (namespace, pod), None).await,
         ["apis", "metrics.k8s.io", "v1beta1", ref rest @ ..] => metrics::answer(&link, rest, &query).await,
+        ["apis", GROUP, VERSION, ref rest @ ..] => components::answer(&link, rest).await,
         _ => server::failure(404, "a tenant's nodes serve only logs, exec, attach, port-forward and statistics"),
     }
 }

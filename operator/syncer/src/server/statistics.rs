@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
-use http::HeaderMap;
 use http::header::AUTHORIZATION;
+use http::{HeaderMap, StatusCode};
 use serde_json::json;
-use sublet_core::resource::{NODE, POD};
-use sublet_core::statistics::{OPERATOR_PATH, Route, Translator};
-use sublet_core::sync::mirror::is_mirror;
+use sublet_core::resource::POD;
+use sublet_core::statistics::{OPERATOR_PATH, Route, Shares, Translator};
 use sublet_runtime::api::{Filter, Result};
 use sublet_runtime::lines;
 use sublet_runtime::server::{self, Request, Response};
@@ -18,7 +17,6 @@ use crate::link::Link;
 
 /// Longer than the operator waits for a kubelet.
 const DEADLINE: Duration = Duration::from_secs(20);
-const REPLY_LIMIT: usize = 32 << 20;
 
 /// For `nodes/NAME/proxy`, which the tenant's API server has authorized.
 pub async fn proxied(link: &Link, request: Request, route: Route) -> Response {
@@ -42,9 +40,6 @@ fn proxied_node(headers: &HeaderMap) -> Option<String> {
 }
 
 pub async fn answer(link: &Link, node: &str, route: Route) -> Result<Response> {
-    if !link.tenant.get(&NODE.at("", node)).await?.is_some_and(|node| is_mirror(&node)) {
-        return Ok(server::failure(404, &format!("this cluster has no node {node:?} of the host's")));
-    }
     let fields = format!("spec.nodeName={node}");
     let pods = link.tenant.list(POD, "", Filter::fields(&fields)).await?;
     if route == Route::Pods {
@@ -62,13 +57,22 @@ pub async fn answer(link: &Link, node: &str, route: Route) -> Result<Response> {
     };
     let reply = reply?;
     if !reply.status().is_success() {
-        let status = reply.status();
-        let message = format!("the operator on the host answers {status} for this kubelet; its log may say why");
-        return Ok(server::failure(502, &message));
+        return Ok(refusal(node, reply.status()));
     }
-    let parts = lines::read(reply.into_body(), REPLY_LIMIT)
+    let parts = lines::read(reply.into_body(), Shares::LIMIT)
         .map(move |line| line.map(|line| translator.line(&line).unwrap_or_default()));
     Ok(lines::reply(route.content_type(), parts.chain(stream::iter([Ok(route.ending().to_owned())]))))
+}
+
+fn refusal(node: &str, status: StatusCode) -> Response {
+    match status.as_u16() {
+        404 => server::failure(404, &format!("this cluster has no node {node:?} of the host's")),
+        429 => server::failure(429, "the operator on the host has no memory left for this cluster's statistics"),
+        _ => {
+            let message = format!("the operator on the host answers {status} for this kubelet; its log may say why");
+            server::failure(502, &message)
+        }
+    }
 }
 
 #[cfg(test)]

@@ -52,7 +52,7 @@ pub async fn create(cluster: &Cluster, name: &str, labels: Value) -> Result<Valu
     let node = cluster.create(&NODE.at("", name), node).await?;
     let lease = LEASE.at(LEASE_NAMESPACE, name);
     let fields = json!({
-        "metadata": {"labels": {LABEL: "true"}, "ownerReferences": [NODE.owner(name, node.uid(), false)]},
+        "metadata": {"labels": node.labels(), "ownerReferences": [NODE.owner(name, node.uid(), false)]},
         "spec": {"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": renewal()},
     });
     cluster.api.apply(&lease, &lease.object(fields)).await?;
@@ -102,12 +102,17 @@ pub async fn serving_certificate(cluster: &Cluster, name: &str, address: &str) -
 
 /// Deletes every simulated node, with its Lease and its pods.
 pub async fn remove_all(host: &Cluster) -> Result<()> {
-    let nodes = host.api.list(NODE, "", Filter::labels(LABEL)).await?;
+    remove_labelled(host, LABEL).await
+}
+
+/// [`remove_all`], for those that match a label selector.
+pub async fn remove_labelled(host: &Cluster, labels: &str) -> Result<()> {
+    let nodes = host.api.list(NODE, "", Filter::labels(labels)).await?;
     let names: BTreeSet<_> = nodes.iter().map(Json::name).collect();
     // A collection is deleted one object at a time, which is slow for a benchmark's thousand.
     let patient = host.api.clone().with_limits(Duration::from_mins(2), 64 << 20);
     for collection in [NODE.path(""), LEASE.path(LEASE_NAMESPACE)] {
-        let path = format!("{collection}?labelSelector={LABEL}");
+        let path = format!("{collection}?labelSelector={labels}");
         patient.call(Method::DELETE, &path, "application/json", &Value::Null).await?;
     }
     // The host would take a minute to collect these.

@@ -6,6 +6,7 @@ mod cluster;
 pub mod conformance;
 pub mod devices;
 pub mod disruption;
+pub mod fake_kubelet;
 pub mod fake_node;
 mod fault;
 pub mod lists;

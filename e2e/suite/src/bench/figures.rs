@@ -94,6 +94,10 @@ figures! {
         NODES_SYNCER "Syncer at 1,000 host nodes" "MiB" Goal::Unset,
         NODES_WRITES "Writes at 1,000 nodes when nothing changes" "" Goal::Never,
         NODE_CHANGE "A host taint or cordon shows, median" "ms" Goal::AtMost(100.0);
+    "scrapes":
+        SCRAPES_READS "Reads of a kubelet whose 10 MiB 50 tenants scrape" "" Goal::AtMost(1.0),
+        SCRAPES_SYNCER "Syncer whose tenant has half of that reply" "MiB" Goal::AddsAtMost(10.0),
+        SCRAPES_OPERATOR "Both operators meanwhile" "MiB" Goal::Unset;
     "noisy":
         BESIDE_FLOOD "One pod's round trip beside a flood, median" "ms" Goal::Unset,
         BESIDE_BURST "The same, while the flood spends its `podBurst`" "ms" Goal::Unset,

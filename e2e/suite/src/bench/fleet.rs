@@ -80,10 +80,7 @@ fn processor_time(processes: &[Process]) -> Result<f64> {
 pub async fn sleepers(stage: &Stage) -> Result<Vec<Sample>> {
     let larger = |sizes: Vec<f64>| sizes.into_iter().fold(0.0, f64::max);
     let (space, before) = (stage.host.space("fleet").await?, larger(operator_memory(stage).await?));
-    let mut fields = sleep_request();
-    // This class makes no volume until a pod asks for it.
-    fields.set("spec.controlPlane.storage.storageClassName", "late");
-    populate(&space, SLEEPING, &fields, ASLEEP).await?;
+    populate_asleep(&space, SLEEPING).await?;
     let memory = FLEET_OPERATOR.beside(larger(operator_memory(stage).await?), before);
     stage.afterwards(clear(stage.host.clone(), space.name.clone()));
     Ok(vec![memory])
@@ -133,6 +130,13 @@ pub async fn cycles(stage: &Stage, count: u32) -> Result<Vec<Sample>> {
     Ok(vec![CYCLES.alone(count.into()), CYCLES_LEFTOVERS.alone(left.into()), memory])
 }
 
+pub async fn populate_asleep(space: &Space, count: u32) -> Result<()> {
+    let mut fields = sleep_request();
+    // This class makes no volume until a pod asks for it.
+    fields.set("spec.controlPlane.storage.storageClassName", "late");
+    populate(space, count, &fields, ASLEEP).await
+}
+
 /// Creates VirtualClusters with one `kubectl apply`, and waits until a condition holds for them all.
 async fn populate(space: &Space, count: u32, fields: &Value, condition: &str) -> Result<()> {
     let cluster = |index| space.at(VIRTUAL_CLUSTER, &format!("tenant-{index}")).object(fields.clone());
@@ -154,7 +158,7 @@ async fn populate(space: &Space, count: u32, fields: &Value, condition: &str) ->
     .await
 }
 
-async fn clear(host: Cluster, namespace: String) -> Result<()> {
+pub async fn clear(host: Cluster, namespace: String) -> Result<()> {
     let address = NAMESPACE.at("", &namespace);
     host.api.delete(&address, host.get(&address).await?.uid(), None).await?;
     within(PATIENCE, "the fleet is gone", async || {
@@ -172,9 +176,13 @@ async fn own_processes(stage: &Stage, filter: Filter<'_>) -> Result<Vec<Process>
     Ok(processes)
 }
 
+pub async fn operators(stage: &Stage) -> Result<Vec<Process>> {
+    own_processes(stage, OPERATORS).await
+}
+
 /// Of each replica, in MiB.
 async fn operator_memory(stage: &Stage) -> Result<Vec<f64>> {
-    own_processes(stage, OPERATORS).await?.iter().map(Process::memory).collect()
+    operators(stage).await?.iter().map(Process::memory).collect()
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ mod plot;
 mod pods;
 mod process;
 mod report;
+mod scrapes;
 mod stage;
 mod start;
 mod takeover;
@@ -73,6 +74,7 @@ enum Part {
     Drain,
     Pods,
     Nodes,
+    Scrapes,
     Noisy,
     Takeover,
     Crowd,
@@ -115,6 +117,7 @@ impl Part {
             (Self::Pods, None) => pods::measure(stage).boxed_local(),
             (Self::Pods, Some(kubeconfig)) => pods::measure_peer(stage, kubeconfig).boxed_local(),
             (Self::Nodes, _) => nodes::measure(stage).boxed_local(),
+            (Self::Scrapes, _) => scrapes::measure(stage).boxed_local(),
             (Self::Noisy, _) => noisy::measure(stage).boxed_local(),
             (Self::Wake, _) => wake::measure(stage).boxed_local(),
             (Self::Takeover, _) => takeover::measure(stage).boxed_local(),

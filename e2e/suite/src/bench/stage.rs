@@ -12,6 +12,7 @@ use sublet_core::resource::{Address, EVENT, NAMESPACE, POD};
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
 
+use super::watch::BATCH;
 use crate::{Cluster, Space, Tenant, fake_node, unique};
 
 /// A syncer that makes no write for this long has finished.
@@ -85,7 +86,7 @@ impl Stage {
         let Self { host, direct, tenant, made, .. } = self;
         drop((direct, tenant));
         let made = made.into_inner();
-        let nodes = fake_node::remove_all(&host).await;
+        let nodes = fake_node::remove_labelled(&host, BATCH).await;
         join_all(made.iter().map(|address| remove(&host, address))).await.into_iter().chain([nodes, tidied]).collect()
     }
 }

@@ -12,6 +12,8 @@ mod node_failure;
 mod node_mirror;
 mod operator;
 mod outages;
+mod scrape_jobs;
+mod scrapes;
 mod service_range;
 mod spread;
 mod tolerated_taints;

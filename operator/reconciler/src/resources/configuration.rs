@@ -216,7 +216,8 @@ pub fn controller_manager(config: &Config<'_>, replicas: &Replicas, issued: &Iss
         ("cluster-signing-key-file", "ca.key"),
         ("service-account-private-key-file", "sa.key"),
     ];
-    let mut command = Command::new("kube-controller-manager", &flags, &keys).with_metrics(config, CONTROLLER_MANAGER_PORT);
+    let mut command =
+        Command::new("kube-controller-manager", &flags, &keys).with_metrics(config, CONTROLLER_MANAGER_PORT);
     // It holds the API's whole schema, only to warn of type errors in admission policies. The flag's lists add up.
     let unneeded = "--controllers=-validatingadmissionpolicy-status-controller";
     command.0.extend(is_tuned_for_density(config).then(|| unneeded.into()));

@@ -63,7 +63,8 @@ pub struct Statistics {
 
 impl Statistics {
     pub fn new(api: Api, store: Arc<Store>, runtime: Handle) -> Self {
-        let (kubelets, replicas) = (Kubelets::new(api.clone(), &store.install), Replicas::new(api.clone(), store.clone()));
+        let (kubelets, replicas) =
+            (Kubelets::new(api.clone(), &store.install), Replicas::new(api.clone(), store.clone()));
         let (reads, memory) = (Semaphore::new(READS_AT_ONCE), Memory::new(MEMORY_FOR_EACH, MEMORY_FOR_ALL));
         Self { api, store, kubelets, replicas, runtime, readings: Mutex::default(), reads, memory }
     }

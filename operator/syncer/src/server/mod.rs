@@ -24,7 +24,9 @@ pub async fn route(link: Arc<Link>, request: Request) -> Response {
     if let Some(route) = Route::of(request.uri().path()) {
         return Box::pin(statistics::proxied(&link, request, route)).await;
     }
-    if !link.calls.admits_call(std::time::Instant::now()) {
+    let is_scrape = request.uri().path().split('/').nth(2) == Some(GROUP) && request.uri().path().ends_with("/metrics");
+    let meter = if is_scrape { &link.scrapes } else { &link.calls };
+    if !meter.admits_call(std::time::Instant::now()) {
         return crate::meter::refuse(request).await;
     }
     let (path, query) = (request.uri().path().to_owned(), request.uri().query().unwrap_or_default().to_owned());

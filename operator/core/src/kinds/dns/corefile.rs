@@ -62,6 +62,10 @@ pub fn keep(cx: &mut Context<'_>) -> Option<String> {
         cx.write(Side::Tenant, address, Verb::Merge(with_resource_version(current, patch)));
         return rolled_out(cx);
     }
+    if domain != CLUSTER_DOMAIN && !names(text, domain) {
+        let message = format!("the Corefile does not name {domain}, the cluster domain, so no Service may resolve");
+        cx.warn(CONFIG_MAP, current, NOT_HONORED, &message);
+    }
     if let Some(custom) = &custom {
         warn_of_unimported(cx, text, custom);
     }
@@ -81,15 +85,18 @@ pub fn keep(cx: &mut Context<'_>) -> Option<String> {
 fn update(current: &Value, domain: &str, has_custom: bool) -> Option<Value> {
     let text = current["data"][KEY].text("");
     let earlier = current.annotation(DOMAIN).unwrap_or(CLUSTER_DOMAIN);
-    let is_served = text.split_whitespace().any(|word| word == domain);
-    if earlier != domain {
-        // The data is from a backup, or was retained, of a tenant with another domain.
-        let moved = text.replace(&format!("kubernetes {earlier} "), &format!("kubernetes {domain} "));
-        let text = if is_served { text } else { &moved };
-        Some(json!({"metadata": {"annotations": {DOMAIN: domain}}, "data": {KEY: text}}))
-    } else {
-        (has_custom && text == standard(domain)).then(|| json!({"data": {KEY: with_imports(domain)}}))
+    if earlier == domain {
+        return (has_custom && text == standard(domain)).then(|| json!({"data": {KEY: with_imports(domain)}}));
     }
+    // The data is from a backup, or was retained, of a tenant with another domain.
+    let moved = text.replace(&format!("kubernetes {earlier} "), &format!("kubernetes {domain} "));
+    let text = if names(text, domain) { text } else { &moved };
+    Some(json!({"metadata": {"annotations": {DOMAIN: domain}}, "data": {KEY: text}}))
+}
+
+/// Whether the domain is a zone of a plugin or of a server block.
+fn names(corefile: &str, domain: &str) -> bool {
+    corefile.split([' ', '\t', '\n', ':', '/']).any(|word| word.trim_end_matches('.') == domain)
 }
 
 fn warn_of_unimported(cx: &mut Context<'_>, corefile: &str, custom: &Value) {
@@ -196,6 +203,9 @@ mod tests {
         let both = standard("cluster.local corp.test");
         world.settings.cluster_domain = Some("corp.test".into());
         put(&mut world, 0, &json!({KEY: both}));
-        assert_eq!(settled(&mut world).0, both);
+        let (text, _, events) = settled(&mut world);
+        assert_eq!((text, events), (both, Vec::new()));
+        world.objects.get_mut(&(Side::Tenant, addresses()[0].clone())).unwrap()["data"][KEY] = standard("a").into();
+        assert!(settled(&mut world).2[0].text("message").contains("does not name corp.test"));
     }
 }

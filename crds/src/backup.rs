@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -8,6 +10,7 @@ use crate::NAME_PATTERN;
 const FILE_PATTERN: &str = r"^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$";
 const ENDPOINT_PATTERN: &str = r"^https?://([A-Za-z0-9][-A-Za-z0-9.]{0,252}|\[[0-9a-fA-F:]{2,39}\])(:[0-9]{1,5})?$";
 const PREFIX_PATTERN: &str = r"^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$";
+const NAMESPACE_PATTERN: &str = r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$";
 const REGION_PATTERN: &str = r"^[-A-Za-z0-9]{1,63}$";
 
 /// One backup of a VirtualCluster's objects. Deleting it leaves its file in place.
@@ -83,6 +86,29 @@ pub struct Backups {
     /// Replaces all of the tenant's objects, once. To ask again for what was restored, refused or has failed, remove
     /// `restore` and add it. Default: none.
     pub restore: Option<BackupRestore>,
+    /// Creates one namespace of a backup in the running tenant, once. To ask again, remove it and add it. Default: none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restore_namespace: Option<BackupNamespaceRestore>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BackupNamespaceRestore {
+    /// The backup's `status.file`.
+    #[schemars(pattern(FILE_PATTERN))]
+    pub file: String,
+    /// Where the file is. Default: `backups.destination`, or else the class's.
+    pub destination: Option<BackupDestination>,
+    /// The namespace in the backup.
+    #[schemars(pattern(NAMESPACE_PATTERN))]
+    pub name: String,
+    /// The namespace to create, which must not exist. Default: `name`.
+    #[serde(rename = "as")]
+    #[schemars(pattern(NAMESPACE_PATTERN))]
+    pub as_name: Option<String>,
+    /// The StorageClass to use in place of each that the backup's PVCs name. Default: the same.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub storage_classes: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]

@@ -7,6 +7,7 @@ mod archive;
 mod invalid;
 mod legacy;
 mod member;
+mod namespace;
 mod prefix;
 mod relay;
 mod retention;

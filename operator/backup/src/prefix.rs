@@ -167,6 +167,15 @@ fn parse(line: &[u8]) -> Result<Entry, Invalid> {
     Ok(Entry { key: decode(&key)?, value: decode(&value)? })
 }
 
+/// Gives each key of a file with its value.
+pub fn scan(path: &Path, mut visit: impl FnMut(&[u8], Option<&[u8]>) -> Result<()>) -> Result<()> {
+    for line in BufReader::new(File::open(path)?).split(b'\n') {
+        let Entry { key, value } = parse(&line?)?;
+        visit(&key, Some(&value))?;
+    }
+    Ok(())
+}
+
 /// The number of keys in a file. It fails unless there are some, and all can be written.
 pub fn check(path: &Path) -> Result<usize> {
     let (mut count, mut last) = (0, None::<Vec<u8>>);

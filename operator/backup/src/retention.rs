@@ -1,6 +1,7 @@
 //! Which files expire in a tenant's folder at a class's destination.
 //!
-//! The folder's listing decides. The tenant's admin can create and delete VirtualClusterBackups, and a new host has none.
+//! The folder's listing decides. The tenant's admin can create or delete any VirtualClusterBackup, and a new host has
+//! none.
 
 use anyhow::Result;
 use object_store::ObjectStore;

@@ -24,10 +24,11 @@ use tokio_util::io::{InspectReader, InspectWriter, StreamReader, SyncIoBridge};
 use crate::invalid::Invalid;
 use crate::prefix::{self, Session};
 use crate::task::{
-    ETCD_AUTHORITY, ETCD_CERTIFICATE, ETCD_KEY, ETCD_PASSWORD, HOPELESS, MEMBER, Origin, Outcome, Payload, Prefix,
-    PrefixStep, RESTORED, SCRATCH, SNAPSHOT, STAGING, STORE_KEY, Step, TIMEOUT, Task,
+    API_AUTHORITY, API_CERTIFICATE, API_KEY, ETCD_AUTHORITY, ETCD_CERTIFICATE, ETCD_KEY, ETCD_PASSWORD, HOPELESS,
+    MEMBER, NamespaceRestore, Origin, Outcome, Payload, Prefix, PrefixStep, RESTORED, SCRATCH, SNAPSHOT, STAGING,
+    STORE_KEY, Step, TIMEOUT, Task,
 };
-use crate::{archive, member, relay, retention, storage};
+use crate::{archive, member, namespace, relay, retention, storage};
 
 /// The part size of a multipart upload.
 const PART_SIZE: usize = 8 << 20;
@@ -90,12 +91,23 @@ async fn carry_out(task: &Task) -> Result<Outcome> {
             member::write_snapshot(database, &mut snapshot)?;
             Ok(Outcome::default())
         }
+        Step::Namespace(restore) => Box::pin(restore_namespace(task, restore)).await,
         Step::Nothing => Ok(Outcome::default()),
         Step::Receive { volume } => Box::pin(stage(Path::new(volume))).await.map(|()| Outcome::default()),
         Step::Send { to, checksum } => Box::pin(send(task, *to, checksum)).await,
         Step::Offer { .. } => Box::pin(offer()).await.map(|()| Outcome::default()),
         Step::SaveOffered { from, origin } => Box::pin(save_offered(task, *from, origin)).await,
     }
+}
+
+async fn restore_namespace(task: &Task, restore: &NamespaceRestore) -> Result<Outcome> {
+    let path = Path::new(SCRATCH).join(SNAPSHOT);
+    let (outcome, key) = read(task, File::create(&path)?).await?;
+    ensure!(restore.checksum.as_ref().is_none_or(|checksum| *checksum == outcome.checksum), CHANGED);
+    let (authority, certificate) = (variable(API_AUTHORITY)?, variable(API_CERTIFICATE)?);
+    let credentials = Credentials { authority, certificate, key: variable(API_KEY)? };
+    let filled = std::collections::BTreeSet::new();
+    namespace::restore(restore, &credentials, namespace::Opened { path: &path, outcome, key, filled }).await
 }
 
 async fn stage(volume: &Path) -> Result<()> {

@@ -13,7 +13,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{Certificate, ClientOptions, ObjectStore};
 use ring::hmac;
 use sublet_crds::BackupDestination;
-use tokio_rustls::rustls::crypto::ring::default_provider;
+use tokio_rustls::rustls::crypto;
 
 use crate::archive::passphrase;
 use crate::task::{ACCESS_KEY, AZURE_KEY, BACKUP_KEY, GCS_KEY, S3_AUTHORITY, SECRET_KEY, TIMEOUT, Task, VOLUME};
@@ -89,7 +89,7 @@ pub fn open(destination: &BackupDestination, environment: &BTreeMap<String, Stri
 
 fn client_options(environment: &BTreeMap<String, String>) -> Result<ClientOptions> {
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it is the provider that kube uses here")]
-    let _ = default_provider().install_default();
+    let _ = crypto::ring::default_provider().install_default();
     let private = environment.get(S3_AUTHORITY).map(|pem| Certificate::from_pem_bundle(pem.as_bytes())).transpose();
     // The image has no CAs of its own.
     let public = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().filter_map(|der| Certificate::from_der(der).ok());

@@ -1,5 +1,6 @@
 //! What the operator and a Job's container tell each other.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -20,6 +21,10 @@ pub const ETCD_AUTHORITY: &str = "SUBLET_ETCD_AUTHORITY";
 pub const ETCD_CERTIFICATE: &str = "SUBLET_ETCD_CERTIFICATE";
 pub const ETCD_KEY: &str = "SUBLET_ETCD_KEY";
 pub const ETCD_PASSWORD: &str = "SUBLET_ETCD_PASSWORD";
+/// These three are those of an admin of the tenant's API.
+pub const API_AUTHORITY: &str = "SUBLET_API_AUTHORITY";
+pub const API_CERTIFICATE: &str = "SUBLET_API_CERTIFICATE";
+pub const API_KEY: &str = "SUBLET_API_KEY";
 pub const ACCESS_KEY: &str = "AWS_ACCESS_KEY_ID";
 pub const SECRET_KEY: &str = "AWS_SECRET_ACCESS_KEY";
 pub const S3_AUTHORITY: &str = "SUBLET_S3_AUTHORITY";
@@ -30,7 +35,7 @@ pub const AZURE_KEY: &str = "AZURE_STORAGE_ACCOUNT_KEY";
 pub const VOLUME: &str = "/backups";
 /// Where the PV of a stopped member is mounted, for a step that reads its data.
 pub const MEMBER: &str = "/member";
-/// Where an `emptyDir` is mounted, for the keys of a prefix.
+/// Where an `emptyDir` is mounted, for the keys of a prefix, or a file from which a namespace is restored.
 pub const SCRATCH: &str = "/scratch";
 /// etcd's database on a member's PV.
 pub const DATABASE: &str = "data/member/snap/db";
@@ -102,8 +107,23 @@ pub enum Step {
     Offer { member: usize },
     /// Writes the file from the snapshot that a pod offers.
     SaveOffered { from: IpAddr, origin: Origin },
+    /// Creates one namespace of the file in the running tenant. It is not to be repeated.
+    Namespace(NamespaceRestore),
     /// For a tenant in an external etcd.
     External { etcd: Prefix, step: PrefixStep },
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct NamespaceRestore {
+    /// The URL of the tenant's API.
+    pub api: String,
+    /// The namespace's name in the file, and the one that it gets.
+    pub from: String,
+    pub to: String,
+    /// The new name for each StorageClass that has one.
+    pub storage_classes: BTreeMap<String, String>,
+    /// The file's, once it has been checked. Without it nothing is created: the step fails if the restore would.
+    pub checksum: Option<String>,
 }
 
 /// A tenant's part of an external etcd, and the user that has access to only that.
@@ -164,7 +184,10 @@ pub struct Outcome {
     pub origin: Origin,
     pub payload: Payload,
     pub checksum: String,
+    /// In bytes. For a namespace, the number of objects that were created.
     pub size: usize,
+    /// How many objects of a namespace were not restored, or do not work.
+    pub missing: usize,
     /// The files that were deleted.
     pub expired: Vec<String>,
     pub warning: String,

@@ -1,5 +1,7 @@
 //! `sublet backup` and `sublet restore`.
 
+mod namespace;
+
 use anyhow::{Context, Result, bail, ensure};
 use http::Method;
 use serde_json::{Value, json};
@@ -53,6 +55,12 @@ pub struct Restore {
     /// Do not save the present objects first, so that this cannot be undone
     #[arg(long)]
     skip_save: bool,
+    /// Restore only this namespace of the tenant, which keeps running. The namespace must not exist
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["from_member", "undo", "skip_save"])]
+    only_namespace: Option<String>,
+    /// Give that namespace this name
+    #[arg(long = "as", value_name = "NAME", requires = "only_namespace")]
+    as_name: Option<String>,
     #[command(flatten)]
     timeout: Timeout,
 }
@@ -196,6 +204,9 @@ pub async fn restore(host: &Host, arguments: Restore) -> Result<()> {
     let (tenant, timeout) = (&arguments.tenant, &arguments.timeout);
     let (address, mut cluster) = (host.address(tenant), host.cluster(tenant).await?);
     ensure_restorable(&cluster)?;
+    if let Some(name) = &arguments.only_namespace {
+        return namespace::restore(host, &arguments, &cluster, name).await;
+    }
     let request = request(host, &arguments).await?;
     if must_forget(host, &cluster, &request).await {
         ask(host, &cluster, Value::Null).await?;

@@ -293,13 +293,14 @@ reasons! {
         Running: "A backup's Job is running. On a backup's `Ready`."
             => "Wait. If the message names a cause, such as a missing Secret, remove it.",
         Failed: "A backup or a restore failed, and is not tried again. On a \
-             backup's `Ready` and `Stalled`, `BackedUp`, `Restored`."
+             backup's `Ready` and `Stalled`, `BackedUp`, `Restored`, `NamespaceRestored`."
             => "Remove the cause that the message gives. Then take another backup with `sublet backup <name> -n \
                 <namespace>`, or run `sublet restore` again.",
-        Verifying: "A Job reads the whole file to restore. A live tenant keeps running. On `Restored`."
+        Verifying: "A Job reads the whole file to restore. A live tenant keeps running. On `Restored` and \
+             `NamespaceRestored`."
             => "Wait. If the message names a cause, such as a missing Secret, remove it.",
         BackupRefused: "The restore failed [a check](../tenants/backups.md#what-is-checked-first), or the tenant \
-             was paused or Stalled. Nothing was changed. On `Restored`."
+             was paused or Stalled. Nothing was changed. On `Restored` and `NamespaceRestored`."
             => "End the pause or the stall, or check the file's name, its destination, its version and the Secret \
                 with its key. Then run `sublet restore` again, or remove `spec.backups.restore` and add it again.",
         Stopping: "The control plane and the syncer stop for a restore. The tenant's pods keep running. On \
@@ -307,6 +308,12 @@ reasons! {
             => "Wait. If it lasts, look for a pod of the control plane or the syncer that stays Terminating.",
         Replacing: "Jobs save and replace etcd's data, and the tenant's API is down. On `Restored`."
             => "Wait. If the message names a cause, such as an unschedulable pod, remove it.",
+        Restoring: "One namespace is being restored, and the tenant keeps running. On `NamespaceRestored`."
+            => "Wait. If the message names a cause, such as an unschedulable pod, remove it.",
+        PartlyRestored: "The namespace was created, but lacks some of its objects, or a PVC lacks its data. On \
+             `NamespaceRestored`."
+            => "Read the ConfigMap `sublet-restore` in that namespace. To have it all, remove the causes, delete the \
+                namespace, and run `sublet restore` again.",
         Withdrawn: "The request to restore changed before it was carried out. On `Restored`."
             => "Wait. The operator goes on with what `spec.backups.restore` says now.",
     }

@@ -148,7 +148,8 @@ impl Api {
         self.exchange(Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body)).await
     }
 
-    pub(crate) async fn exchange(&self, request: http::Result<Request<Vec<u8>>>) -> Result<Value> {
+    /// As [`Self::call`], with a body of any type.
+    pub async fn exchange(&self, request: http::Result<Request<Vec<u8>>>) -> Result<Value> {
         let exchange = async {
             let (head, body) = self.send(request).await?.into_parts();
             let body = Limited::new(body, self.reply_limit).collect().await;

@@ -102,6 +102,9 @@ figures! {
         BESIDE_FLOOD "One pod's round trip beside a flood, median" "ms" Goal::Unset,
         BESIDE_BURST "The same, while the flood spends its `podBurst`" "ms" Goal::Unset,
         SECRETS_SYNCER "Syncer with 10,000 unused Secrets" "MiB" Goal::Unset;
+    "flat":
+        BACKUP_MEMORY "A backup's memory, at ten times the objects" "MiB" Goal::TimesAtMost(1.25),
+        RESTORE_MEMORY "A restore's memory, at ten times the objects" "MiB" Goal::TimesAtMost(1.25);
     "takeover":
         TAKEOVER_STOP "A standby syncs after the leader stops" "s" Goal::AtMost(2.0),
         TAKEOVER_CRASH "A standby syncs after the leader crashes" "s" Goal::AtMost(15.0);

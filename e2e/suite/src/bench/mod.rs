@@ -5,6 +5,7 @@ mod crowd;
 mod drain;
 mod evictions;
 mod figures;
+mod flat;
 mod fleet;
 mod floor;
 mod idle;
@@ -44,7 +45,7 @@ pub struct Arguments {
     /// How often each figure is measured.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=20))]
     runs: u32,
-    /// How many tenants `cycles` creates and deletes.
+    /// How many tenants `cycles` creates and deletes. `flat` starts with five times as many objects.
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     count: u32,
     /// Runs `pods` in this tenant of the same host, whatever made it, and gives it a table of its own.
@@ -76,6 +77,7 @@ enum Part {
     Nodes,
     Scrapes,
     Noisy,
+    Flat,
     Takeover,
     Crowd,
     Fleet,
@@ -119,6 +121,7 @@ impl Part {
             (Self::Nodes, _) => nodes::measure(stage).boxed_local(),
             (Self::Scrapes, _) => scrapes::measure(stage).boxed_local(),
             (Self::Noisy, _) => noisy::measure(stage).boxed_local(),
+            (Self::Flat, _) => flat::measure(stage, 5 * count).boxed_local(),
             (Self::Wake, _) => wake::measure(stage).boxed_local(),
             (Self::Takeover, _) => takeover::measure(stage).boxed_local(),
             (Self::Crowd, _) => crowd::measure(stage).boxed_local(),

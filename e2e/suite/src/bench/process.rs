@@ -39,6 +39,18 @@ impl Process {
         Ok(processes)
     }
 
+    /// Of every process of the machine.
+    pub fn ids() -> Result<Vec<u32>> {
+        Ok(std::fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
+    }
+
+    /// The process, if the name of its pod starts with one of these. It finds those that end before a status names them.
+    pub fn in_pod(pid: u32, prefixes: &[String]) -> Option<Self> {
+        let environment = std::fs::read_to_string(format!("/proc/{pid}/environ")).ok()?;
+        let pod = environment.split('\0').find_map(|variable| variable.strip_prefix("HOSTNAME="))?;
+        prefixes.iter().any(|prefix| pod.starts_with(prefix)).then_some(Self { pid })
+    }
+
     /// Anonymous resident memory in MiB: what no other process shares.
     pub fn memory(&self) -> Result<f64> {
         self.read("status", anonymous_mebibytes)

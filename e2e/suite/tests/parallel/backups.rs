@@ -7,14 +7,14 @@ use sublet_e2e::prelude::*;
 
 use crate::support::{Hook, sublet, try_sublet, until_answer, web_service};
 
-const FOLDER: &str = "/tmp/s3/backups/team";
+pub const FOLDER: &str = "/tmp/s3/backups/team";
 
 pub fn small_claim() -> Value {
     json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "64Mi"}}}})
 }
 
 /// Runs the pod `s3`, and returns the destination that it serves.
-async fn serve_s3(home: &Space) -> Result<Value> {
+pub async fn serve_s3(home: &Space) -> Result<Value> {
     let credentials = json!({"AWS_ACCESS_KEY_ID": "user", "AWS_SECRET_ACCESS_KEY": "secret"});
     home.create(SECRET, "s3", json!({"stringData": credentials})).await?;
     let script = "mkdir -p /tmp/s3/backups; exec /rclone serve s3 --config /dev/null --addr :9000 \
@@ -79,7 +79,7 @@ async fn a_backup_is_restored_over_its_tenant_and_as_a_clone_but_not_when_trunca
         in_bucket.text("checksum")
     );
     assert_eq!(home.exec("s3", &format!("grep -c /registry/ {FOLDER}/{file}; true")).await?, "0");
-    the_manuals_commands_open_it(&home, file).await?;
+    the_manuals_commands_open_it(&home, file, &"0123456789abcdef".repeat(2)).await?;
 
     space.delete(SECRET, "password").await?;
     space.delete(PVC, "doomed").await?;
@@ -132,7 +132,7 @@ async fn three_replicas_are_restored_and_that_is_undone_and_a_survivor_recovers_
 }
 
 /// With the real `age` and `etcdutl`. `age` reads a passphrase only from a terminal, which `script` gives it.
-async fn the_manuals_commands_open_it(home: &Space, file: &str) -> Result<()> {
+pub async fn the_manuals_commands_open_it(home: &Space, file: &str, key: &str) -> Result<()> {
     let page = include_str!("../../../../docs/tenants/backups.md");
     let commands =
         page.split_once("umask 077\n").and_then(|(_, rest)| rest.split_once("```")).context("no commands")?.0;
@@ -140,8 +140,7 @@ async fn the_manuals_commands_open_it(home: &Space, file: &str) -> Result<()> {
         kubectl --namespace "$1" exec s3 -- cat "$2" > FILE.sublet
         printf '%s\n' "$3" | script --quiet --return --command "set -e; $4" /dev/null >&2
         test -s restored/member/snap/db; cat manifest.json"#;
-    let arguments =
-        ["-c", script, "sh", &home.name, &format!("{FOLDER}/{file}"), &"0123456789abcdef".repeat(2), commands];
+    let arguments = ["-c", script, "sh", &home.name, &format!("{FOLDER}/{file}"), key, commands];
     let output = home.cluster.command("sh").args(arguments).output().await?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let manifest: Value = serde_json::from_slice(&output.stdout)?;

@@ -77,3 +77,16 @@ async fn gcs_takes_a_service_accounts_key() {
     let sent = upload(json!({"gcs": {"bucket": "b"}}), &[(GCS_KEY, &key.to_string())]).await;
     assert!(sent.starts_with("/b/file "), "{sent}");
 }
+
+/// The expected key is what `openssl dgst -sha256 -hmac` gives.
+#[test]
+fn each_folder_has_a_key_of_its_own_which_a_weak_key_does_not_give() {
+    let key = "0123456789abcdef".repeat(2);
+    assert_eq!(
+        derive(&format!("{key}\n"), Some("team/dev")).unwrap(),
+        "b0403ac539e62de5590451fb4dbc3140d9a6e180fc33bfa06183dc987ba421d8"
+    );
+    assert_ne!(derive(&key, Some("team/dev")).unwrap(), derive(&key, Some("team/other")).unwrap());
+    assert_eq!(derive(&key, None).unwrap(), key);
+    assert!(derive("hunter2", Some("team/dev")).is_err());
+}

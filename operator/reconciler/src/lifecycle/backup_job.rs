@@ -136,7 +136,7 @@ fn run_at_operator(
 ) -> Result<JobState, ReadError> {
     let key = config.names.at_operator(key);
     if !observed.has::<Secret>(&key) && !observed.has::<Job>(&key) {
-        match backup_login::at_operator(config, observed, key.clone()) {
+        match backup_login::at_operator(config, observed, key.clone(), &task.step) {
             Ok(login) => first.push(Write::create(&login)),
             Err(error) => return Ok(JobState::Failed(format!("the Job's certificate cannot be issued: {error}"))),
         }

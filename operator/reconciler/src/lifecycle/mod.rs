@@ -17,6 +17,7 @@ pub mod external_etcd;
 pub mod finalizer;
 mod hostnames;
 mod lost_cas;
+mod namespace_restore;
 pub mod plugins;
 pub mod renewal;
 pub mod restore;
@@ -51,4 +52,5 @@ pub const FEATURES: &[Feature] = &[
     sleep::decide,
     backup::decide,
     restore::decide,
+    namespace_restore::decide,
 ];

@@ -89,6 +89,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
 fn need_to_run(config: &Config<'_>, observed: &Observed<'_>) -> Option<String> {
     let is_open = |backup: &VirtualClusterBackup| backup.is_condition_true(RECONCILING) && !backup.is_terminating();
     let backup = observed.list().find(is_open).map(|backup| format!("the backup {} has not finished", backup.name()));
+    let backup = backup.or_else(|| super::namespace_restore::under_way(observed));
     // Each minor version must run once before the next.
     let (versions, running) = (&config.versions, config.cluster.running_version());
     let is_behind = running.is_some_and(|running| running != versions.kubernetes)

@@ -39,7 +39,9 @@ pub fn overridden(own: &Backups, policy: &BackupPolicy) -> Option<String> {
 /// What needs a destination that neither the tenant nor its class has. It stalls no tenant.
 pub fn without_destination(own: &Backups, policy: &BackupPolicy) -> Vec<String> {
     let restores = own.restore.as_ref().is_some_and(|one| !one.file.is_empty() && one.destination.is_none());
+    let extracts = own.restore_namespace.as_ref().is_some_and(|one| one.destination.is_none());
     let needs = [
+        (extracts, "spec.backups.restoreNamespace alone: a restore needs the destination that holds its file"),
         (own.schedule.is_some(), "spec.backups.schedule alone: a schedule needs a destination"),
         (restores, "spec.backups.restore alone: a restore needs the destination that holds its file"),
     ];

@@ -33,16 +33,19 @@ const POD_NAME: &str = "statefulset.kubernetes.io/pod-name";
 /// the tenant's admin can edit: not its placement, and not the image of etcdutl, which is recorded there.
 pub fn job(config: &Config<'_>, control_plane: Option<&PodSpec>, key: Key, task: &Task) -> Job {
     let like = if task.folder.is_some() { like_syncer(config) } else { control_plane.cloned().unwrap_or_default() };
-    // A second pod would not find its partner.
-    let is_relayed =
-        matches!(task.step, Step::Receive { .. } | Step::Send { .. } | Step::Offer { .. } | Step::SaveOffered { .. });
+    // A second pod would not find its partner, or would find the namespace that the first has created.
+    let is_once = matches!(&task.step, Step::Namespace(restore) if restore.checksum.is_some())
+        || matches!(
+            task.step,
+            Step::Receive { .. } | Step::Send { .. } | Step::Offer { .. } | Step::SaveOffered { .. }
+        );
     let codes =
         PodFailurePolicyOnExitCodesRequirement { operator: "In".into(), values: vec![backup::HOPELESS], ..default() };
     let rules = vec![PodFailurePolicyRule { action: "FailJob".into(), on_exit_codes: Some(codes), ..default() }];
     let uses_azure_identity = task.destination.azure.is_some() && task.destination.service_account_name.is_some();
     let metadata = config.template_metadata(BACKUP).with_labels(uses_azure_identity.then_some(AZURE_IDENTITY));
     let spec = JobSpec {
-        backoff_limit: Some(if is_relayed { 0 } else { 2 }),
+        backoff_limit: Some(if is_once { 0 } else { 2 }),
         active_deadline_seconds: Some(3600),
         pod_failure_policy: Some(PodFailurePolicy { rules }),
         template: pod_spec::template(metadata, pod(config, like, &key, task)),
@@ -82,13 +85,13 @@ fn pod(config: &Config<'_>, control_plane: PodSpec, key: &Key, task: &Task) -> P
     let backups = task.destination.volume.as_ref();
     let volumes = backups.map(|volume| pvc("backups", volume.claim_name.clone())).into_iter();
     let volumes = volumes.chain(members.into_iter().map(|member| pvc(&data(member), config.names.pvc(member).name)));
-    let is_external = matches!(task.step, Step::External { .. });
-    let scratch = is_external.then(|| Volume { name: "scratch".into(), empty_dir: Some(default()), ..default() });
+    let has_scratch = matches!(task.step, Step::External { .. } | Step::Namespace(_));
+    let scratch = has_scratch.then(|| Volume { name: "scratch".into(), empty_dir: Some(default()), ..default() });
     let read = reads.map(|member| mount(&data(member), backup::MEMBER));
     let mounts = [
         backups.map(|_| mount("backups", backup::VOLUME)),
         read.clone(),
-        is_external.then(|| mount("scratch", backup::SCRATCH)),
+        has_scratch.then(|| mount("scratch", backup::SCRATCH)),
         writes.map(|member| mount(&data(member), DATA)),
     ];
     let mut transfer = sublet(TRANSFER, config, task, mounts.into_iter().flatten().collect());
@@ -140,10 +143,14 @@ fn secrets(config: &Config<'_>, job: &Key, task: &Task) -> impl Iterator<Item = 
     let [store, pki, external] = if task.folder.is_some() {
         [names.cas().name, job.name.clone(), job.name.clone()]
     } else {
-        [names.pki().name, names.pki().name, backup_login::key(names).name]
+        let own = if let Step::Namespace(_) = task.step { names.kubeconfig() } else { names.pki() };
+        [names.pki().name, own.name, backup_login::key(names).name]
     };
     let own: &[_] = match task.step {
         Step::Verify | Step::Nothing | Step::Swap { .. } | Step::CheckMember { .. } | Step::CopyMember { .. } => &[],
+        Step::Namespace(_) => {
+            &[(backup::API_AUTHORITY, "ca.crt"), (backup::API_CERTIFICATE, "tls.crt"), (backup::API_KEY, "tls.key")]
+        }
         Step::Receive { .. } | Step::Offer { .. } => &[
             (backup::ETCD_AUTHORITY, "etcd-ca.crt"),
             (backup::ETCD_CERTIFICATE, "etcd.crt"),

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
-use sublet_backup::etcd_password;
+use sublet_backup::{Step, etcd_password};
 use sublet_core::resource::Key;
 use sublet_crds::ExternalEtcd;
 
@@ -40,7 +40,7 @@ pub fn desired(config: &Config<'_>, observed: &Observed<'_>) -> Result<Option<De
 
 /// For a Job in the operator's namespace, whose name it has. Its entries are named as in the Secrets that a Job in the
 /// VirtualCluster's namespace uses.
-pub fn at_operator(config: &Config<'_>, observed: &Observed<'_>, job: Key) -> Result<Secret, Error> {
+pub fn at_operator(config: &Config<'_>, observed: &Observed<'_>, job: Key, step: &Step) -> Result<Secret, Error> {
     let (cas, none) = (observed.keys(&config.names.cas()), Keys::default());
     let mut keys = match config.external_etcd().zip(observed.workloads.as_ref()) {
         Some((etcd, workloads)) => external(config, observed, etcd, workloads, &none)?,
@@ -48,6 +48,16 @@ pub fn at_operator(config: &Config<'_>, observed: &Observed<'_>, job: Key) -> Re
     };
     keys.issue(&Leaf::client("etcd-client", "etcd-ca", "sublet-backup", None), &cas, &none, observed.now, JOB_LIFE)?;
     keys.set("etcd-ca.crt", trusted(&cas, "etcd-ca.crt"));
+    if let Step::Namespace(_) = step {
+        keys.issue(
+            &Leaf::client("tls", "ca", "sublet:restore", Some("system:masters")),
+            &cas,
+            &none,
+            observed.now,
+            JOB_LIFE,
+        )?;
+        keys.set("ca.crt", trusted(&cas, "ca.crt"));
+    }
     Ok(secret(config.metadata(BACKUP, job), &keys))
 }
 

@@ -1,5 +1,6 @@
 //! Whole reconciles, against an API server in memory and on a paused clock.
 
+mod backup_policy;
 mod backups;
 mod certificates;
 mod classes;

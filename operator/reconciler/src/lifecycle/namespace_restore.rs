@@ -1,0 +1,130 @@
+//! Restores one namespace of a backup, once: a Job checks the request, and another creates the objects.
+//!
+//! The tenant keeps running, and the namespace must not exist. So a request that is carried out late destroys nothing.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use sublet_backup::{NamespaceRestore, Outcome, Step};
+use sublet_core::names::hash;
+use sublet_core::reason::Reason;
+use sublet_core::report::Problem;
+use sublet_core::resource::Key;
+use sublet_crds::{BackupNamespaceRestore, Conditions};
+
+use super::backup_job::{self, JobState};
+use crate::condition::{CONTROL_PLANE_READY, Condition};
+use crate::decision::Decision;
+use crate::history::ReadError;
+use crate::kinds::Kind;
+use crate::observe::Observed;
+use crate::resolve::Config;
+use crate::write::Write;
+
+const CONDITION: &str = "NamespaceRestored";
+/// Annotation on the workload namespace, with the [`Record`].
+const RECORD: &str = "sublet.dev/namespace-restore";
+const VERB: &str = "extract";
+const ASK_AGAIN: &str = "To ask again, run `sublet restore`, or remove spec.backups.restoreNamespace and add it again";
+
+/// This is a stored format.
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Record {
+    /// Identifies the request.
+    id: String,
+    /// The file's, once the request has passed its check.
+    checksum: Option<String>,
+    /// Once it is over.
+    result: Option<Problem>,
+}
+
+fn target(request: &BackupNamespaceRestore) -> &String {
+    request.as_name.as_ref().unwrap_or(&request.name)
+}
+
+fn recorded(observed: &Observed<'_>) -> Option<Record> {
+    serde_json::from_str(observed.workloads.as_ref()?.annotation(RECORD)?).ok()
+}
+
+/// The spec's request, and how far it has got.
+fn current<'a>(observed: &'a Observed<'_>) -> Option<(&'a BackupNamespaceRestore, Record)> {
+    let request = observed.cluster.spec.backups.restore_namespace.as_ref()?;
+    let id = hash(&[&request.file, &request.name, target(request)]);
+    Some((request, recorded(observed).filter(|record| record.id == id).unwrap_or(Record { id, ..Record::default() })))
+}
+
+/// Why the tenant has to be awake, if it has.
+pub fn under_way(observed: &Observed<'_>) -> Option<String> {
+    let (request, _) = current(observed).filter(|(_, record)| record.result.is_none())?;
+    Some(format!("the restore of the namespace {} has not finished", target(request)))
+}
+
+pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, ReadError> {
+    let (mut decision, mut job, mut next) = (Decision::default(), None, None);
+    let Some(workloads) = &observed.workloads else { return Ok(decision) };
+    if let Some((request, mut record)) = current(observed) {
+        let cause = if let Some(result) = record.result.clone() {
+            result
+        } else {
+            let key = backup_job::key(config, VERB, &json!([record.id, record.checksum]).to_string());
+            advance(&mut decision, config, observed, (job.insert(key), request), &mut record)?
+        };
+        decision.conditions.push(Condition::new(CONDITION, cause.reason == Reason::Restored, cause));
+        next = Some(record);
+    }
+    if next != recorded(observed) {
+        let annotations = json!({RECORD: next.map(|record| json!(record).to_string())});
+        decision.write(observed, [Write::patch_version(workloads, json!({"metadata": {"annotations": annotations}}))]);
+    }
+    backup_job::prune(&mut decision, observed, &[VERB], job.as_ref());
+    Ok(decision)
+}
+
+fn advance(
+    decision: &mut Decision,
+    config: &Config<'_>,
+    observed: &Observed<'_>,
+    (key, request): (&Key, &BackupNamespaceRestore),
+    record: &mut Record,
+) -> Result<Problem, ReadError> {
+    let is_checked = record.checksum.is_some();
+    let busy = if is_checked { Reason::Restoring } else { Reason::Verifying };
+    let is_serving = observed.cluster.is_condition_true(CONTROL_PLANE_READY) && observed.restore().attempt.is_none();
+    if !is_serving && !backup_job::exists(observed, key) {
+        return Ok(busy.because("the tenant's control plane is not Ready"));
+    }
+    let step = Step::Namespace(NamespaceRestore {
+        api: config.names.api_url(),
+        from: request.name.clone(),
+        to: target(request).clone(),
+        storage_classes: request.storage_classes.clone(),
+        checksum: record.checksum.clone(),
+    });
+    let state = match config.place(request.destination.as_ref().or(config.backups.destination.as_ref()), &request.file)
+    {
+        Ok(place) => backup_job::run(decision, config, observed, (key, &place.task(step, &request.file)), Vec::new())?,
+        Err(why) => JobState::Failed(why),
+    };
+    let result = match state {
+        JobState::Creating => return Ok(busy.because("")),
+        JobState::Running(how) => return Ok(busy.because(how)),
+        JobState::Done(outcome) if !is_checked => {
+            record.checksum = Some(format!("{:.64}", outcome.checksum));
+            return Ok(busy.because("the request has passed its checks"));
+        }
+        JobState::Done(outcome) => restored(request, &outcome),
+        JobState::Failed(why) if is_checked => Reason::Failed.because(format!(
+            "{why}. If this created the namespace {}, it is not complete. {ASK_AGAIN}",
+            target(request)
+        )),
+        JobState::Failed(why) => Reason::BackupRefused.because(format!("{why}. Nothing was changed. {ASK_AGAIN}")),
+    };
+    Ok(record.result.insert(result).clone())
+}
+
+fn restored(request: &BackupNamespaceRestore, outcome: &Outcome) -> Problem {
+    let BackupNamespaceRestore { name, file, .. } = request;
+    let (to, count, notes) = (target(request), outcome.size, &outcome.warning);
+    let message = format!("The namespace {to} has {count} objects of {name} in {file}. {notes:.1600}");
+    if outcome.missing == 0 { Reason::Restored } else { Reason::PartlyRestored }.because(message.trim())
+}

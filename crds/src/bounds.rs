@@ -62,6 +62,8 @@ pub struct WorkloadBounds {
     pub storage_classes: Option<Vec<String>>,
     /// The sources of a tenant's own PVs that its pods may mount. Default: none.
     pub volume_sources: VolumeSources,
+    /// What tenants may do with PVs that exist on the host.
+    pub host_volumes: crate::HostVolumes,
     /// The host's IngressClasses that tenants see and may use. Default: all.
     #[schemars(inner(pattern(NAME_PATTERN)))]
     pub ingress_classes: Option<Vec<String>>,
@@ -81,11 +83,17 @@ pub struct WorkloadBounds {
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct VolumeSources {
     /// The NFS exports. A node mounts them from its own address, whatever NetworkPolicy says. Default: none.
     #[schemars(length(max = 64))]
     pub nfs: Vec<NfsExport>,
+    /// The volumes of the host's CSI drivers. A PV must be within one entry, and can refer to no Secret. Default: none.
+    #[schemars(length(max = 64))]
+    pub csi: Vec<crate::CsiVolumes>,
+    /// The `mountOptions` that a PV may have. A final `*` stands for any ending, as in `rsize=*`. Default: none.
+    #[schemars(length(max = 64))]
+    pub mount_options: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

@@ -20,6 +20,7 @@ mod sharing;
 mod sleep;
 mod status;
 mod versions;
+mod volumes;
 
 pub use access::*;
 pub use backup::*;
@@ -41,6 +42,7 @@ pub use sharing::*;
 pub use sleep::*;
 pub use status::*;
 pub use versions::*;
+pub use volumes::*;
 
 /// The form of a Kubernetes version: a minor version, or one release.
 const VERSION_PATTERN: &str = r"^v?1\.[0-9]{1,3}(\.[0-9]{1,3})?$";

@@ -30,6 +30,14 @@ pub struct Bounds {
     /// With the tenant's name and namespace filled in.
     #[serde(default)]
     pub volume_sources: sublet_crds::VolumeSources,
+    /// Selects the host's unclaimed PVs that the tenant may bind.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offered_volumes: Option<crate::selector::Selector>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_retain: bool,
+    /// Whether the host holds copies to the Pod Security level `restricted`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub restricted: bool,
     pub ingress_classes: Offer,
     pub service_types: Offer,
     /// With the tenant's name and namespace filled in.

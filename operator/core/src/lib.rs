@@ -33,4 +33,5 @@ pub mod sync;
 #[cfg(test)]
 mod testing;
 pub mod text;
+pub mod volumes;
 pub mod workload;

@@ -58,6 +58,9 @@ pub struct Report {
     /// PVCs that are Lost, as `namespace/name`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub lost_claims: Vec<String>,
+    /// The writes to the host's PVs that the syncer waits for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<crate::volumes::Request>,
     /// By node, and only with write-back.
     pub overlays: BTreeMap<String, Overlay>,
     /// The host nodes that look different in the tenant.

@@ -137,6 +137,21 @@ impl Selector {
     }
 }
 
+/// As `kubectl --selector` takes it.
+impl std::fmt::Display for Selector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let written = |Requirement { key, operator, values }: &Requirement| match (operator, values.join(",")) {
+            (Operator::In, values) => format!("{key} in ({values})"),
+            (Operator::NotIn, values) => format!("{key} notin ({values})"),
+            (Operator::Exists, _) => key.clone(),
+            (Operator::DoesNotExist, _) => format!("!{key}"),
+            (Operator::Gt, value) => format!("{key}>{value}"),
+            (Operator::Lt, value) => format!("{key}<{value}"),
+        };
+        f.write_str(&self.0.iter().map(written).collect::<Vec<_>>().join(","))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -158,7 +158,7 @@ impl Webhooks<'_> {
         };
         let specs = rule(&[CLASS.group()], "*", &[VIRTUAL_CLUSTER.plural, CLASS.plural], &writes);
         let evictions = self.on_evictions("evictions", "evict", &workload_namespaces(), None);
-        let mut webhooks = vec![evictions, self.webhook("specs", "validate", specs), hostnames];
+        let mut webhooks = vec![evictions, self.webhook("specs", "validate", specs), hostnames, self.volumes()];
         let clusters = self.store.keys(VIRTUAL_CLUSTER);
         let mut homes: Vec<_> = clusters.iter().map(|key| key.namespace.as_str()).collect();
         homes.dedup();
@@ -168,6 +168,23 @@ impl Webhooks<'_> {
             webhooks.push(self.on_evictions("control-planes", "hold", &homes, Some("request.name.endsWith('-0')")));
         }
         webhooks
+    }
+
+    /// Sees a controller give an unclaimed PV to what may be a tenant's PVC. A `claimRef` that an admin writes is not
+    /// marked as a controller's, or has no UID.
+    fn volumes(&self) -> ValidatingWebhook {
+        let binds = format!(
+            "!has(oldObject.spec.claimRef) && object.spec.?claimRef.?uid.hasValue() \
+             && object.spec.claimRef.?namespace.orValue('').matches('^sublet-.*-[a-z2-7]{{12}}$') \
+             && object.metadata.?annotations[?'{}'].hasValue()",
+            sublet_core::volumes::BOUND_BY_CONTROLLER
+        );
+        ValidatingWebhook {
+            match_conditions: Some(vec![condition("binds-a-tenants-pvc", &binds)]),
+            // A tenant that got someone else's data during an outage could not give it back. The binder retries.
+            failure_policy: Some("Fail".into()),
+            ..self.webhook("volumes", "bind", rule(&[""], "v1", &[sublet_core::resource::PV.plural], &["UPDATE"]))
+        }
     }
 
     fn mutating(&self) -> ValidatingWebhook {

@@ -13,6 +13,7 @@ use sublet_core::reason::Reason;
 use sublet_core::report::{Problem, Report};
 use sublet_core::resource::{Address, CONFIG_MAP, NAMESPACE, SERVICE};
 use sublet_core::sync::{Side, Topic};
+use sublet_core::volumes::{REQUESTS_AT_ONCE, Request};
 use sublet_runtime::api::{self, Error};
 use sublet_runtime::epoch;
 use tokio::time::{Instant, sleep, timeout};
@@ -122,6 +123,9 @@ fn describe(engine: &Engine<'_>, report: &mut Report, failure: Option<Problem>, 
     report.sharing.extend(engine.failure(true).map(|failure| Reason::CannotWatch.because(failure)));
     [report.kept_claims, report.lost_claims] = [Topic::KeptClaims, Topic::LostClaims]
         .map(|topic| engine.facts(&topic).iter().take(50).map(|pvc| pvc.text("").to_owned()).collect::<Vec<_>>());
+    let requests = engine.facts(&Topic::VolumeRequests);
+    let requests = requests.iter().flat_map(|fact| fact.items("")).filter_map(|one| Request::deserialize(one).ok());
+    report.volumes = requests.take(REQUESTS_AT_ONCE).collect();
     let dropped = engine.facts(&Topic::DroppedAnnotations);
     let dropped: BTreeSet<_> = dropped.iter().map(|fact| format!("{:.300}", fact.text(""))).collect();
     report.dropped_annotations = dropped.into_iter().take(20).collect();

@@ -18,6 +18,7 @@ mod differential;
 mod dns;
 mod endpoints;
 mod evictions;
+mod existing_storage;
 mod external_etcd;
 mod floods;
 mod gateway;

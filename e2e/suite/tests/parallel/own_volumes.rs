@@ -26,7 +26,7 @@ async fn a_tenants_own_pv_binds_and_is_released_and_a_pod_is_told_why_it_cannot_
     let volume = json!({"name": "data", "persistentVolumeClaim": {"claimName": "data"}});
     space.create(POD, "mounter", pod("true", json!({"spec": {"volumes": [volume]}}))).await?;
     let condition = tenant.until_reason(&space.at(POD, "mounter"), "PodScheduled", "Unsupported").await?;
-    assert!(condition.text("message").contains("its source is csi"), "{condition}");
+    assert!(condition.text("message").contains("the CSI driver none.sublet.test"), "{condition}");
     space.until_event("mounter", "Unsupported").await?;
 
     space.delete(POD, "mounter").await?;

@@ -100,7 +100,8 @@ fn protect_mirrored_pvs(cx: &mut Context<'_>, from_users: &MatchCondition) {
         )
     };
     let was_mirror = format!("(oldObject != null && {})", is_mirror("oldObject"));
-    let keeps = |path: &str| format!("!{was_mirror} || object.{path} == oldObject.{path}");
+    let keeps = |field: &str| format!("!{was_mirror} || object.spec.?{field} == oldObject.spec.?{field}");
+    let fixed = "accessModes capacity csi mountOptions nodeAffinity storageClassName volumeAttributesClassName";
     let validations = vec![
         validation(
             format!("{was_mirror} || !{}", is_mirror("object")),
@@ -108,11 +109,16 @@ fn protect_mirrored_pvs(cx: &mut Context<'_>, from_users: &MatchCondition) {
         ),
         // Otherwise a PV would appear to be retained, but the host would still delete it with its PVC.
         validation(
-            keeps("spec.persistentVolumeReclaimPolicy"),
-            "spec.persistentVolumeReclaimPolicy cannot be changed in a tenant: the host's StorageClass decides it",
+            format!("{} || {}", cx.settings.bounds.allow_retain, keeps("persistentVolumeReclaimPolicy")),
+            "spec.persistentVolumeReclaimPolicy cannot be changed in a tenant: the host's StorageClass decides it, \
+             unless the VirtualClusterClass has workloads.hostVolumes.allowRetain",
         ),
         validation(
-            keeps("spec"),
+            format!("{} || oldObject.?status.?phase.orValue('') != 'Bound'", keeps("claimRef")),
+            "spec.claimRef cannot be changed while this PV is Bound: it mirrors the host's",
+        ),
+        validation(
+            fixed.split(' ').map(|field| format!("({})", keeps(field))).collect::<Vec<_>>().join(" && "),
             "the spec of a PersistentVolume cannot be changed in a tenant: it mirrors the host's",
         ),
     ];

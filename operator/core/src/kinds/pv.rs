@@ -1,39 +1,41 @@
-//! The PV of each bound PVC, mirrored without the host's volume source. The tenant's own PVs are left to [`own`].
+//! The PV of each bound PVC, mirrored without the host's volume source. Other mirrors are left to [`unbound`], and the
+//! tenant's own PVs to [`own`].
+
+mod shown;
+mod unbound;
 
 use serde_json::{Value, json};
 
-use super::pvc::own::{self, MIRROR_DRIVER};
+use super::pvc::own;
 use crate::json::Json;
 use crate::names;
 use crate::patch::with_resource_version;
 use crate::resource::{Key, PV, PVC};
 use crate::sync::{Context, Kind, Side, Topic, Verb, Watch, mirror};
 
-const SHOWN: [&str; 6] = [
-    "spec.accessModes",
-    "spec.capacity",
-    "spec.nodeAffinity",
-    "spec.persistentVolumeReclaimPolicy",
-    "spec.storageClassName",
-    "spec.volumeMode",
-];
-
 pub fn kind() -> Kind {
-    Kind::new(PV.kind, [Watch::each(Side::Tenant, PV)], plan)
+    Kind::new(PV.kind, [Watch::each(Side::Tenant, PV)], plan).standing([Key::default()])
 }
 
 fn plan(cx: &mut Context<'_>, key: &Key) {
+    if key.name.is_empty() {
+        return unbound::state_offers(cx);
+    }
     let address = PV.keyed(key);
     let current = cx.get(Side::Tenant, &address);
     if let Some(pv) = current.as_ref().filter(|pv| !mirror::is_mirror(pv)) {
         return follow_unlabelled(cx, pv);
     }
-    let pvcs = cx.view().facts(&Topic::Use(PV.kind, key.clone()));
+    let (pvcs, offers) = uses(cx, key);
+    if pvcs.is_empty() && (current.is_some() || !offers.is_empty()) && unbound::follow(cx, &address, current.as_ref()) {
+        return;
+    }
     let wanted = pvcs.iter().find_map(|pvc| {
         let host = cx.view().live(Side::Host, &PV.at("", pvc.text("spec.volumeName")))?;
         // A PV that does not refer to the PVC's copy may be someone else's.
         let holder = PVC.at(host.text("spec.claimRef.namespace"), host.text("spec.claimRef.name"));
-        (cx.copy_address(PVC, &Key::of(pvc)) == holder).then(|| show(&host, pvc))
+        (cx.copy_address(PVC, &Key::of(pvc)) == holder)
+            .then(|| shown::show(cx, current.as_ref(), &host, claim_ref(pvc)))
     });
     let stays = current
         .as_ref()
@@ -54,6 +56,11 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     }
 }
 
+/// The bound PVCs that name the PV, and its version on the host if it is on offer.
+fn uses(cx: &Context<'_>, key: &Key) -> (Vec<Value>, Vec<Value>) {
+    cx.view().facts(&Topic::Use(PV.kind, key.clone())).into_iter().partition(Value::is_object)
+}
+
 /// A mirror is known by its source too, which cannot be edited.
 fn follow_unlabelled(cx: &mut Context<'_>, pv: &Value) {
     if !own::is_own_pv(pv) {
@@ -61,18 +68,19 @@ fn follow_unlabelled(cx: &mut Context<'_>, pv: &Value) {
         cx.warn(PV, pv, "Reverted", "this PV mirrors the host's, so it keeps the label that says so");
         return cx.write(Side::Tenant, PV.of(pv), Verb::Merge(with_resource_version(pv, label)));
     }
-    if cx.is_used(PV.kind, &Key::of(pv)) {
+    if !uses(cx, &Key::of(pv)).0.is_empty() {
         cx.warn(PV, pv, "Contested", "a PVC has a volume of this name on the host, and its pods mount that one");
     }
-    own::follow_pv(cx, pv);
+    own::offer(cx, pv);
+    own::keep_phase(cx, pv);
 }
 
-fn show(host: &Value, pvc: &Value) -> Value {
-    let mut shown = mirror::marked(host.pick(&SHOWN), host);
+fn claim_ref(pvc: &Value) -> Value {
     let mut reference = pvc["metadata"].clone();
     reference.set("apiVersion", PVC.api_version);
     reference.set("kind", PVC.kind);
-    shown.set("spec.claimRef", reference);
-    shown.set("spec.csi", json!({"driver": MIRROR_DRIVER, "volumeHandle": host.name()}));
-    shown
+    reference
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,12 +1,15 @@
 //! PersistentVolumeClaims. The host provisions, and the tenant sees the outcome.
 
+pub mod hosted;
 pub mod inline;
+mod offered;
 pub mod own;
-mod state;
+pub mod reclaim;
+pub mod state;
 
 use serde_json::{Value, json};
 pub use state::LEGACY_CLASS;
-use state::{BOUND, BOUND_BY_CONTROLLER, STORAGE, class_name, is_bound, lose, request, with_tenants_conditions};
+use state::{BOUND, POLL, STORAGE, class_name, is_bound, lose, request, with_tenants_conditions};
 
 use super::host_classes;
 use super::snapshot::{self, SNAPSHOT};
@@ -15,6 +18,7 @@ use crate::patch::with_resource_version;
 use crate::resource::{Key, NAMESPACE, POD, PV, PVC, STORAGE_CLASS};
 use crate::sync::fields::{self, Fields, Newer};
 use crate::sync::{Context, Kind, Side, Topic, Verb, annotations, copy, mirror};
+use crate::volumes::{self, BOUND_BY_CONTROLLER};
 use crate::{names, quantity};
 
 /// Annotation on a copy: what a restored PVC asked for when it adopted the copy. Only another request resizes the copy.
@@ -23,7 +27,7 @@ pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const HOST_SELECTS_NODE: &str = "the annotation volume.kubernetes.io/selected-node has no effect in a tenant: the host's scheduler chooses the node";
 const SOURCES: [&str; 2] = ["spec.dataSource", "spec.dataSourceRef"];
 
-/// Of a PVC that gets a copy. One with a `selector` or a `volumeName` gets none, and is left to [`own`].
+/// Of a PVC that the host provisions. One with a `selector` or a `volumeName` is left to [`own`].
 const TABLE: &[Fields] = &[Fields {
     paths: &["spec"],
     passed: "accessModes resources storageClassName volumeAttributesClassName volumeMode",
@@ -49,6 +53,7 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     // A PVC from before etcd lost its data was never deleted by a user: keep it for a PVC of the same name to adopt.
     let inherited = copy.as_ref().is_some_and(|copy| copy.annotation(names::STORE) != Some(cx.store));
     match (pvc, copy) {
+        (pvc, Some(copy)) if volumes::names_own_pv(&copy) => hosted::follow(cx, key, pvc.as_ref(), &copy),
         (Some(pvc), Some(copy)) if copy::is_copy_of(&copy, &pvc) && own::replaces(cx, &pvc, &copy) => {
             copy::collect(cx, PVC, key, Some(&pvc), &copy);
         }
@@ -65,6 +70,7 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
             adopt(cx, &pvc, &copy);
         }
         (_, Some(_)) if inherited => cx.state(Topic::KeptClaims, key.to_string().into()),
+        (_, Some(copy)) if reclaim::is_awaited(cx, &copy) => cx.wake_at(cx.now + POLL),
         (pvc, Some(copy)) => copy::collect(cx, PVC, key, pvc.as_ref(), &copy),
         (Some(pvc), None) => without_copy(cx, &pvc),
         (None, None) => {}
@@ -73,7 +79,7 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
 
 fn without_copy(cx: &mut Context<'_>, pvc: &Value) {
     if own::bind(cx, pvc) {
-        return;
+        return hosted::create(cx, pvc);
     }
     if is_bound(pvc) {
         lose(cx, pvc);
@@ -146,6 +152,7 @@ fn translate(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
     let mut copy = copy::blank(cx, PVC, pvc);
     copy.set("spec", pvc["spec"].clone());
     copy.set("spec.storageClassName", class);
+    copy.set("spec.selector", offered::selector(cx, class));
     for path in SOURCES {
         copy.visit(&format!("{path}.name"), &mut |name| copy::rename(pvc.namespace(), name));
     }
@@ -171,18 +178,23 @@ fn warn_before_binding(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
 }
 
 fn follow(cx: &mut Context<'_>, pvc: &Value, copy: &Value) {
-    if !is_bound(pvc) {
+    let is_for_a_mirror = copy.has("spec.volumeName") && copy.annotation(BOUND_BY_CONTROLLER).is_none();
+    if !is_bound(pvc) && !is_for_a_mirror {
         warn_before_binding(cx, pvc, copy);
     }
     let class = cx.get(Side::Host, &STORAGE_CLASS.at("", copy.text("spec.storageClassName"))).unwrap_or_default();
     annotations::warn_of_dropped_from_storage(cx, PVC, pvc, &class);
     let wanted = updated(cx, pvc, copy);
-    cx.ensure(Side::Host, PVC.of(copy), Some(copy), wanted);
+    if cx.ensure(Side::Host, PVC.of(copy), Some(copy), wanted) {
+        offered::provision(cx, copy, &class);
+    }
 
     if copy.text("status.phase") == "Bound" && !is_bound(pvc) {
-        let annotations = json!({BOUND: "yes", BOUND_BY_CONTROLLER: "yes"});
-        let mut binding = copy.pick(&["spec.volumeName"]);
-        binding.set("metadata.annotations", annotations);
+        let mut binding = json!({"metadata": {"annotations": {BOUND: "yes"}}});
+        if pvc.text("spec.volumeName").is_empty() {
+            binding.set("spec.volumeName", copy.text("spec.volumeName"));
+            binding.set_annotation(BOUND_BY_CONTROLLER, "yes");
+        }
         cx.write(Side::Tenant, PVC.of(pvc), Verb::Merge(with_resource_version(pvc, binding)));
         return;
     }
@@ -198,8 +210,14 @@ fn updated(cx: &Context<'_>, pvc: &Value, copy: &Value) -> Value {
     let mut wanted = copy::blank(cx, PVC, pvc);
     // A default StorageClass can be assigned late, and a PVC can grow. Other fields keep the copy's values.
     wanted.set("spec", pvc["spec"].pick(&["resources", "storageClassName", "volumeAttributesClassName"]));
-    let mut kept =
-        vec!["spec.accessModes", "spec.dataSource", "spec.dataSourceRef", "spec.storageClassName", "spec.volumeMode"];
+    let mut kept = vec![
+        "spec.accessModes",
+        "spec.dataSource",
+        "spec.dataSourceRef",
+        "spec.selector",
+        "spec.storageClassName",
+        "spec.volumeMode",
+    ];
     if !pvc.has("spec.volumeAttributesClassName") && copy.has("status.currentVolumeAttributesClassName") {
         kept.push("spec.volumeAttributesClassName");
     }

@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use super::admission::{condition, rule};
 use super::host_classes::{self, APPLIED, CHART_LABELS};
-use super::pvc::own::{NO_PROVISIONER, OWN_VOLUME};
+use super::pvc::own::OWN_VOLUME;
+use super::pvc::state::NO_PROVISIONER;
 use super::snapshot::{self, SNAPSHOT};
 use super::{node, pvc};
 use crate::json::Json;
@@ -110,7 +111,13 @@ fn of_mirrors() -> Vec<Validation> {
             "this mirrors an object of the host, and Sublet creates it again while the host offers it",
         ),
         validation(
-            format!("request.operation != 'UPDATE' || request.resource.resource == 'nodes' || {}", unchanged(CONTENT)),
+            // An edit of a PV's spec is honoured or refused.
+            format!(
+                "request.operation != 'UPDATE' || request.resource.resource == 'nodes' || {} \
+                 || request.resource.resource == 'persistentvolumes' && {}",
+                unchanged(CONTENT),
+                unchanged("status"),
+            ),
             "this mirrors an object of the host, which does not change: Sublet puts back the host's fields",
         ),
         validation(

@@ -52,9 +52,11 @@ pub enum Topic {
     KeptClaims,
     /// The PVCs that are Lost.
     LostClaims,
-    /// The names of the tenant's own PVs of this StorageClass that have no `claimRef`.
+    /// What the operator is asked to do to the host's PVs.
+    VolumeRequests,
+    /// The names of the tenant's PVs of this StorageClass that have no `claimRef`.
     FreePvs(String),
-    /// The names of the tenant's own PVs whose `claimRef` names this PVC.
+    /// The names of the tenant's PVs whose `claimRef` names this PVC.
     ReservedPvs(Key),
     DnsPods,
     /// The names of the pods of a replicated tenant's CoreDNS.

@@ -27,6 +27,7 @@ mod sharing;
 mod sleep;
 mod spread;
 mod upgrade;
+mod volumes;
 mod write_back;
 
 use crate::decision::Decision;
@@ -45,6 +46,7 @@ pub const FEATURES: &[Feature] = &[
     etcd::decide,
     write_back::decide,
     hostnames::decide,
+    volumes::decide,
     expose::decide,
     argocd::decide,
     bootstrap::decide,

@@ -13,6 +13,7 @@ use sublet_core::report::Problem;
 use sublet_core::resource::Key;
 use sublet_core::schedule::Schedule;
 use sublet_core::selector::{Invalid, Selector};
+use sublet_core::volumes;
 use sublet_crds::{
     BackupDestination, Backups, CloudIdentity, Components, ExternalEtcd, Plugin, VirtualCluster,
     VirtualClusterClassSpec, VirtualClusterSpec,
@@ -51,6 +52,8 @@ pub struct Config<'a> {
     pub nodes: Selector,
     pub syncer_nodes: Selector,
     pub control_plane_nodes: Selector,
+    /// Selects the host's unclaimed PVs that the tenant may bind.
+    pub offered_volumes: Option<Selector>,
     pub service_ranges: Vec<String>,
     /// `spec.backups` under the class's policy.
     pub backups: Backups,
@@ -142,6 +145,7 @@ impl<'a> Config<'a> {
             nodes: node_pool.and(own("spec.nodes.selector", spec.nodes.selector.as_ref())?),
             control_plane_nodes: syncer_nodes.clone().and(control_plane_nodes),
             syncer_nodes,
+            offered_volumes: volumes::offer(class, &names.key).map_err(|why| invalid_class(spec, why))?,
             service_ranges: service_cidr.spec.and_then(|spec| spec.cidrs).unwrap_or_default(),
             backup_schedule: backup_schedule.map_err(|why| {
                 let why = format!("spec.backups: {why}");
@@ -176,7 +180,11 @@ impl<'a> Config<'a> {
 
     /// Fills `{name}` and `{namespace}` in a pattern of the class's.
     pub fn fill(&self, pattern: &str) -> String {
-        pattern.replace("{name}", &self.names.key.name).replace("{namespace}", &self.names.key.namespace)
+        volumes::fill(pattern, &self.names.key)
+    }
+
+    pub fn volume_sources(&self) -> sublet_crds::VolumeSources {
+        volumes::sources::filled(&self.class.workloads.volume_sources, |pattern| self.fill(pattern))
     }
 
     pub fn cluster_domain(&self) -> &str {

@@ -110,10 +110,6 @@ fn bounds(config: &Config<'_>) -> Bounds {
     let class = config.class;
     let (workloads, limits, usual) = (&class.workloads, &class.limits, Limits::default());
     let bytes = |size: Option<&Quantity>| usize::try_from(thousandths(&json!(size?))? / 1000).ok();
-    let mut volume_sources = workloads.volume_sources.clone();
-    for export in &mut volume_sources.nfs {
-        export.path = config.fill(&export.path);
-    }
     Bounds {
         tolerations: workloads.tolerations.iter().map(|toleration| json!(toleration)).collect(),
         runtime_class: workloads.runtime_class_name.clone(),
@@ -121,7 +117,10 @@ fn bounds(config: &Config<'_>) -> Bounds {
         sidecar_injection: workloads.sidecar_injection,
         image_rewrites: workloads.image_rewrites.clone(),
         storage_classes: Offer(workloads.storage_classes.clone()),
-        volume_sources,
+        volume_sources: config.volume_sources(),
+        offered_volumes: config.offered_volumes.clone(),
+        allow_retain: workloads.host_volumes.allow_retain,
+        restricted: class.pod_security == sublet_crds::PodSecurity::Restricted,
         ingress_classes: Offer(workloads.ingress_classes.clone()),
         service_types: Offer(class.network.service_types.clone()),
         host_names: class

@@ -23,3 +23,4 @@ mod simulation;
 mod sleep;
 mod spread;
 mod upgrade;
+mod volumes;

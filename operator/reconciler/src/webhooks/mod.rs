@@ -4,13 +4,14 @@ mod control_plane;
 mod eviction;
 mod state;
 mod validation;
+mod volumes;
 
 use std::future::ready;
 use std::sync::Arc;
 
 pub use state::Webhooks;
 use sublet_core::names::hash;
-use sublet_runtime::admission::serve;
+use sublet_runtime::admission::{review, serve};
 use sublet_runtime::server::{self, Request, Response};
 
 pub async fn route(webhooks: Arc<Webhooks>, request: Request) -> Response {
@@ -23,6 +24,7 @@ pub async fn route(webhooks: Arc<Webhooks>, request: Request) -> Response {
         "settle" => serve(request, |request| eviction::replace_version_precondition(&webhooks, request)).await,
         "hold" => serve(request, |request| control_plane::judge(&webhooks, request)).await,
         "claim" => serve(request, |request| ready(validation::judge_hostnames(store, &request))).await,
+        "bind" => review(request, |request| ready(volumes::judge(store, &request))).await,
         "validate" => serve(request, |request| validation::judge_spec(store, &webhooks.api, request)).await,
         _ => server::failure(404, "not found"),
     }

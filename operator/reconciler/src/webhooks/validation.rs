@@ -78,6 +78,10 @@ fn check_class(class: &VirtualClusterClass, old: Option<&VirtualClusterClass>) -
     let [schedule, earlier] =
         [&spec.backups, &old.backups].map(|one| [one.schedule.as_deref(), one.time_zone.as_deref()]);
     check_schedule(schedule, earlier)?;
+    if spec.workloads.host_volumes != old.workloads.host_volumes {
+        let sample = sublet_core::resource::Key::new("namespace", "name");
+        sublet_core::volumes::offer(spec, &sample).map_err(|error| error.to_string())?;
+    }
     check_selector("spec.namespaceSelector", spec.namespace_selector.as_ref(), old.namespace_selector.as_ref())?;
     check_selector("spec.nodes.selector", spec.nodes.selector.as_ref(), old.nodes.selector.as_ref())?;
     check_selector(

@@ -196,7 +196,12 @@ impl Graph {
                     self.queue.add(Task::new(kind, key.clone()), Lane::Spec as usize);
                 }
             }
-            Topic::DnsPods | Topic::DroppedAnnotations | Topic::KeptClaims | Topic::LostClaims | Topic::Overlays => {
+            Topic::DnsPods
+            | Topic::DroppedAnnotations
+            | Topic::KeptClaims
+            | Topic::LostClaims
+            | Topic::VolumeRequests
+            | Topic::Overlays => {
                 self.news.notify_one();
             }
             _ => {}

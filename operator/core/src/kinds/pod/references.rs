@@ -6,12 +6,14 @@ use serde_json::{Value, json};
 
 use super::fields::CONTAINERS;
 use crate::json::Json;
-use crate::kinds::pvc::{inline, own};
+use crate::kinds::pvc::inline::{self, Mount};
+use crate::kinds::pvc::{hosted, own};
 use crate::kinds::{config, links};
 use crate::reason::Reason;
 use crate::report::Problem;
 use crate::resource::{CONFIG_MAP, Key, PVC, Resource, SECRET};
 use crate::sync::{Context, Side, copy};
+use crate::volumes;
 
 /// Annotation on a copy: the volumes that it has inline, where its pod has the PVC of a PV of the tenant's own.
 const INLINED: &str = "sublet.dev/inlined-volumes";
@@ -108,53 +110,63 @@ pub fn await_claims(cx: &Context<'_>, pod: &Value) -> Result<(), Problem> {
     Ok(())
 }
 
-/// The pod's volumes whose PVC is bound to a PV of the tenant's own, each with that PVC.
-fn own_volumes<'a>(cx: &Context<'_>, pod: &'a Value) -> Vec<(&'a Value, Value)> {
-    let pvc_of = |volume: &Value| {
+/// The pod's volumes whose PVC is bound to a PV of the tenant's own, each with that PVC and any copy of it.
+fn own_volumes<'a>(cx: &Context<'_>, pod: &'a Value) -> Vec<(&'a Value, Value, Option<Value>)> {
+    let with_pvc = |volume: &'a Value| {
         let pvc = cx.get(Side::Tenant, &PVC.at(pod.namespace(), &pvc_name(pod, volume)?)).filter(own::has_own_pv)?;
-        copy::held(cx, PVC, &pvc).is_none_or(|held| !copy::is_copy_of(&held, &pvc)).then_some(pvc)
+        let held = copy::held(cx, PVC, &pvc).filter(|held| copy::is_copy_of(held, &pvc));
+        held.as_ref().is_none_or(volumes::names_own_pv).then_some((volume, pvc, held))
     };
-    pod.items("spec.volumes").iter().filter_map(|volume| Some((volume, pvc_of(volume)?))).collect()
+    pod.items("spec.volumes").iter().filter_map(with_pvc).collect()
 }
 
-fn names_of(volumes: &[(&Value, Value)]) -> String {
-    volumes.iter().map(|(volume, _)| volume.text("name")).collect::<Vec<_>>().join(",")
+fn inlined(volumes: &[(&Value, Value, Option<Value>)]) -> String {
+    let without_copy = volumes.iter().filter(|(.., held)| held.is_none());
+    without_copy.map(|(volume, ..)| volume.text("name")).collect::<Vec<_>>().join(",")
 }
 
 /// Puts the sources of the tenant's own PVs into a new copy, or says why the pod cannot have one of them.
 pub fn inline_own_volumes(cx: &Context<'_>, pod: &Value, copy: &mut Value) -> Result<(), Problem> {
     let volumes = own_volumes(cx, pod);
-    for (volume, pvc) in &volumes {
-        let pv = own::named_pv(cx, pvc).filter(|pv| own::is_claimed_by(pv, pvc)).ok_or_else(|| {
-            Reason::Unschedulable.because(format!("persistentvolumeclaim {:?} has lost its PV", pvc.name()))
-        })?;
-        let is_read_only = volume.is("persistentVolumeClaim.readOnly");
-        let mut source = inline::source(&cx.settings.bounds.volume_sources, &pv, is_read_only).map_err(|why| {
+    for (volume, pvc, held) in &volumes {
+        let waits = |why: &str| Reason::Unschedulable.because(format!("persistentvolumeclaim {:?} {why}", pvc.name()));
+        let pv =
+            own::named_pv(cx, pvc).filter(|pv| own::is_claimed_by(pv, pvc)).ok_or_else(|| waits("has lost its PV"))?;
+        let mount = inline::mount(&cx.settings.bounds, &pv).map_err(|why| {
             Reason::Unsupported.because(format!(
                 "the PV {} of the PVC {} cannot be mounted: {why}",
                 pv.name(),
                 pvc.name()
             ))
         })?;
-        source.set("name", volume.text("name"));
-        copy.visit("spec.volumes[]", &mut |found| {
-            if found["name"] == source["name"] {
-                found.clone_from(&source);
+        match (mount, held) {
+            (_, Some(held)) if hosted::serves(cx, held, pvc, &pv) => {}
+            (Mount::Inline(mut source), None) => {
+                let is_read_only = volume.is("persistentVolumeClaim.readOnly") || pv.is("spec.nfs.readOnly");
+                source["nfs"].set("readOnly", is_read_only);
+                source.set("name", volume.text("name"));
+                copy.visit("spec.volumes[]", &mut |found| {
+                    if found["name"] == source["name"] {
+                        found.clone_from(&source);
+                    }
+                });
             }
-        });
+            _ => return Err(waits("awaits its copy on the host")),
+        }
         if let Some(group) = pv.annotation(GROUP).and_then(|group| group.parse::<u32>().ok()) {
             copy.push("spec.securityContext.supplementalGroups", group.into());
         }
     }
-    if !volumes.is_empty() {
-        copy.set_annotation(INLINED, names_of(&volumes));
+    let names = inlined(&volumes);
+    if !names.is_empty() {
+        copy.set_annotation(INLINED, names);
     }
     Ok(())
 }
 
 /// Whether an unscheduled copy waits for the copy of a PVC that has since been bound in the tenant.
 pub fn is_outdated(cx: &Context<'_>, pod: &Value, copy: &Value) -> bool {
-    names_of(&own_volumes(cx, pod)) != copy.annotation(INLINED).unwrap_or_default()
+    inlined(&own_volumes(cx, pod)) != copy.annotation(INLINED).unwrap_or_default()
 }
 
 #[cfg(test)]

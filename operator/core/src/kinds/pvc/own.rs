@@ -1,10 +1,13 @@
-//! Binds PVCs to the PVs that a tenant has created itself. All of it happens in the tenant: such a PVC has no copy.
+//! Binds PVCs to the PVs that exist in the tenant: those that it has created itself, and unclaimed mirrors.
 //!
 //! kube-controller-manager's binder is off in a tenant, since it would also act on the PVCs that the host provisions.
 
 use serde_json::{Value, json};
 
-use super::state::{BOUND, BOUND_BY_CONTROLLER, STORAGE, class_name, is_bound, lose, request};
+use super::state::{
+    BOUND, NO_PROVISIONER, OFFERED, POLL, STORAGE, WAITS_FOR_POD, class_name, create_copy_for, handle, is_bound, lose,
+    request,
+};
 use crate::json::Json;
 use crate::patch::with_resource_version;
 use crate::quantity;
@@ -12,12 +15,12 @@ use crate::resource::{Key, PV, PVC, STORAGE_CLASS};
 use crate::selector::Selector;
 use crate::sync::fields::NOT_HONORED;
 use crate::sync::{Context, Side, Topic, Verb, copy, mirror};
+use crate::volumes::{self, BOUND_BY_CONTROLLER};
 
 /// The CSI driver that a mirror of a host's PV names.
 pub const MIRROR_DRIVER: &str = "host.sublet.dev";
 /// Annotation on a PVC that was bound here. Its `volumeName` cannot tell, since any PV could be given that name later.
 pub const OWN_VOLUME: &str = "sublet.dev/own-volume";
-pub const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 
 pub fn is_own_pv(pv: &Value) -> bool {
@@ -29,7 +32,7 @@ pub fn has_own_pv(pvc: &Value) -> bool {
     is_bound(pvc) && pvc.annotation(OWN_VOLUME).is_some()
 }
 
-/// Whether only a PV of the tenant's own will do. On the host, a name or a selector could find someone else's.
+/// Whether only a PV that exists in the tenant will do. On the host, a name or a selector could find someone else's.
 pub fn needs_own_pv(pvc: &Value) -> bool {
     has_own_pv(pvc) || !is_bound(pvc) && (!pvc.text("spec.volumeName").is_empty() || pvc.has("spec.selector"))
 }
@@ -47,7 +50,7 @@ pub fn is_claimed_by(pv: &Value, pvc: &Value) -> bool {
     claim_key(pv) == Key::of(pvc) && pv.text("spec.claimRef.uid") == pvc.uid()
 }
 
-fn claim_key(pv: &Value) -> Key {
+pub fn claim_key(pv: &Value) -> Key {
     Key::new(pv.text("spec.claimRef.namespace"), pv.text("spec.claimRef.name"))
 }
 
@@ -77,8 +80,8 @@ fn mismatch(pv: &Value, pvc: &Value) -> Option<&'static str> {
 fn choose(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
     let name = pvc.text("spec.volumeName");
     if !name.is_empty() {
-        let pv = named_pv(cx, pvc).ok_or_else(|| {
-            format!("spec.volumeName can name only a PV that was created in the tenant, and {name:?} is none")
+        let pv = cx.get(Side::Tenant, &PV.at("", name)).filter(is_bindable).ok_or_else(|| {
+            format!("spec.volumeName can name only a PV that was created in the tenant or is offered to it, and {name:?} is none")
         })?;
         return match mismatch(&pv, pvc).filter(|_| !is_claimed_by(&pv, pvc)) {
             Some(fault) => Err(format!("the PV {name} {fault}")),
@@ -94,8 +97,24 @@ fn choose(cx: &Context<'_>, pvc: &Value) -> Result<Value, String> {
     let topics = [Topic::ReservedPvs(Key::of(pvc)), Topic::FreePvs(class_name(pvc).unwrap_or_default().to_owned())];
     let offered = topics.iter().flat_map(|topic| cx.view().facts(topic));
     let pvs = offered.filter_map(|fact| cx.get(Side::Tenant, &PV.at("", fact.text(""))));
-    let best = pvs.filter(|pv| is_own_pv(pv) && fits(pv)).min_by_key(rank);
-    best.ok_or_else(|| "no PV that was created in the tenant fits this PVC, and the host provisions none for it".into())
+    let best = pvs.filter(|pv| is_bindable(pv) && fits(pv) && !is_schedulers(cx, pv, pvc)).min_by_key(rank);
+    best.ok_or_else(|| "no PV in the tenant fits this PVC, and the host provisions none for it".into())
+}
+
+fn is_bindable(pv: &Value) -> bool {
+    is_own_pv(pv) || mirror::is_mirror(pv)
+}
+
+/// Whether the host's scheduler should choose among PVs like this one, since it knows where the PVC's pod can run.
+fn is_schedulers(cx: &Context<'_>, pv: &Value, pvc: &Value) -> bool {
+    let class = class_name(pvc).unwrap_or_default();
+    pv.annotation(OFFERED).is_some()
+        && !pv.has("spec.claimRef")
+        && !needs_own_pv(pvc)
+        && cx.settings.bounds.storage_classes.includes(class)
+        && cx
+            .get(Side::Host, &STORAGE_CLASS.at("", class))
+            .is_some_and(|class| class["volumeBindingMode"] == WAITS_FOR_POD)
 }
 
 /// Whether the copy should make way for a PV that came after its PVC. It has no PV, and nothing is provisioning one.
@@ -104,9 +123,11 @@ pub fn replaces(cx: &Context<'_>, pvc: &Value, copy: &Value) -> bool {
         copy.text("spec.volumeName").is_empty()
             && cx.get(Side::Host, &STORAGE_CLASS.at("", copy.text("spec.storageClassName"))).is_none()
     };
+    // The host itself gives the copy a PV that is on offer, or is reserved for it.
+    let is_hosts = |pv: &Value| mirror::is_mirror(pv) && (pv.has("spec.claimRef") || pv.annotation(OFFERED).is_some());
     !is_bound(pvc)
         && is_idle(copy)
-        && choose(cx, pvc).is_ok()
+        && choose(cx, pvc).is_ok_and(|pv| !is_hosts(&pv))
         && cx.view().live(Side::Host, &PVC.of(copy)).is_some_and(|live| is_idle(&live))
 }
 
@@ -139,11 +160,13 @@ fn has_static_class(cx: &Context<'_>, pvc: &Value) -> bool {
 /// The PV is written first, so that of two PVCs only one gets it.
 fn take(cx: &mut Context<'_>, pvc: &Value, pv: &Value) {
     let held = cx.view().live(Side::Host, &cx.copy_address(PVC, &Key::of(pvc)));
-    if held.is_some_and(|held| copy::is_copy_of(&held, pvc)) {
+    if held.is_some_and(|held| copy::is_copy_of(&held, pvc) && !volumes::names_own_pv(&held)) {
         return;
     }
     if !is_claimed_by(pv, pvc) {
         return claim(cx, pv, pvc);
+    } else if mirror::is_mirror(pv) {
+        return take_hosts(cx, pvc, pv);
     }
     let mut binding = json!({
         "metadata": {"annotations": {BOUND: "yes", OWN_VOLUME: "true"}},
@@ -153,6 +176,19 @@ fn take(cx: &mut Context<'_>, pvc: &Value, pv: &Value) {
         binding.set_annotation(BOUND_BY_CONTROLLER, "yes");
     }
     cx.write(Side::Tenant, PVC.of(pvc), Verb::Merge(with_resource_version(pvc, binding)));
+}
+
+/// A copy's `volumeName` is immutable, so it waits for the host's PV: another tenant may get that first. From then on
+/// the PVC follows its copy, like any other.
+fn take_hosts(cx: &mut Context<'_>, pvc: &Value, mirror: &Value) {
+    let copy = cx.copy_address(PVC, &Key::of(pvc));
+    let is_reserved = |host: &Value| {
+        volumes::is_held_by(&cx.settings.id, host) && volumes::reservation(host) == Some(copy.key.name.as_str())
+    };
+    match cx.view().live(Side::Host, &PV.at("", handle(mirror))).filter(is_reserved) {
+        Some(host) => create_copy_for(cx, pvc, host.name(), class_name(&host).unwrap_or_default()),
+        None => cx.wake_at(cx.now + POLL),
+    }
 }
 
 fn claim(cx: &mut Context<'_>, pv: &Value, pvc: &Value) {
@@ -186,14 +222,17 @@ fn follow_pvc(cx: &mut Context<'_>, pvc: &Value) {
     }
 }
 
-/// Offers a PV of the tenant's own to the PVCs that could get it, and keeps its phase.
-pub fn follow_pv(cx: &mut Context<'_>, pv: &Value) {
+/// Offers a PV to the PVCs that could get it.
+pub fn offer(cx: &mut Context<'_>, pv: &Value) {
     let topic = if pv.has("spec.claimRef") {
         Topic::ReservedPvs(claim_key(pv))
     } else {
         Topic::FreePvs(class_name(pv).unwrap_or_default().to_owned())
     };
     cx.state(topic, pv.name().into());
+}
+
+pub fn keep_phase(cx: &mut Context<'_>, pv: &Value) {
     if pv.text("spec.claimRef.uid").is_empty() {
         return set_phase(cx, pv, "Available");
     }
@@ -224,7 +263,7 @@ pub fn follow_pv(cx: &mut Context<'_>, pv: &Value) {
 fn release(cx: &mut Context<'_>, pv: &Value) {
     set_phase(cx, pv, "Released");
     let policy = pv.text("spec.persistentVolumeReclaimPolicy");
-    if matches!(policy, "Delete" | "Recycle") && pv.annotation(PROVISIONED_BY).is_none() {
+    if matches!(policy, "Delete" | "Recycle") && is_own_pv(pv) && pv.annotation(PROVISIONED_BY).is_none() {
         let message = format!("the reclaim policy {policy} has no effect on a PV that was created in the tenant");
         cx.warn(PV, pv, NOT_HONORED, &message);
     }

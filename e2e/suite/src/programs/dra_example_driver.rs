@@ -34,8 +34,11 @@ pub async fn run(loaded: &str) -> Result<()> {
 async fn use_gpus(host: &Cluster, home: &Space) -> Result<()> {
     let plugin = home.ready_pods("app.kubernetes.io/component=kubeletplugin", 1).await?.remove(0);
     let class = host.class(json!({"workloads": {"deviceClasses": [{"name": DRIVER, "allowConfig": true}]}})).await?;
-    let spec = json!({"className": class});
-    let (first, second) = tokio::try_join!(Tenant::own("gpu", spec.clone()), Tenant::own("gpu", spec))?;
+    // The first runs a kube-scheduler too, which must leave the host's devices alone.
+    let (first, second) = tokio::try_join!(
+        Tenant::own("gpu", json!({"className": class, "nodes": {"ownNodes": true}})),
+        Tenant::own("gpu", json!({"className": class}))
+    )?;
     let (ours, theirs) = (first.space_named("ml").await?, second.space_named("ml").await?);
     eventually("the tenant has the driver's slice", async || {
         let slices = first.api.list(RESOURCE_SLICE, "", Filter::ALL).await?;

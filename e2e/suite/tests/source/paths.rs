@@ -45,7 +45,8 @@ fn definitions() -> Value {
         batch::v1::Job, coordination::v1::Lease, discovery::v1::EndpointSlice, networking::v1::Ingress,
         networking::v1::IngressClass, networking::v1::NetworkPolicy, networking::v1::ServiceCIDR, node::v1::RuntimeClass,
         policy::v1::Eviction, policy::v1::PodDisruptionBudget, rbac::v1::RoleBinding, scheduling::v1::PriorityClass,
-        resource::v1::DeviceClass, resource::v1::ResourceClaim, resource::v1::ResourceSlice, scheduling::v1beta1::PodGroup,
+        resource::v1::DeviceClass, resource::v1::ResourceClaim, resource::v1::ResourceSlice,
+        scheduling::v1beta1::PodGroup,
         storage::v1::StorageClass, CustomResourceDefinition, DeleteOptions, Status, sublet_crds::VirtualCluster,
         sublet_crds::VirtualClusterBackup, sublet_crds::VirtualClusterClass
     );

@@ -110,7 +110,8 @@ mod tests {
         world.settings.priority_classes.push(PriorityClass { name: "hosts".into(), value: 10, preempts: true });
         let policy = json!({"gang": {"minCount": 2}});
         let spec = json!({
-            "schedulingPolicy": policy, "priorityClassName": "own", "priority": 50, "workloadRef": {"workloadName": "w"},
+            "schedulingPolicy": policy, "priorityClassName": "own", "priority": 50,
+            "workloadRef": {"workloadName": "w"},
         });
         world.put(Side::Tenant, &POD_GROUP.keyed(&key), json!({"metadata": {"uid": "g"}, "spec": spec}));
         assert!(matches!(await_group(&world.context(), &pod), Err(Lack::Awaited(what)) if what.contains("no copy")));

@@ -72,7 +72,7 @@ fn deployment(config: &Config<'_>, replicas: &Replicas, issued: &Issued, setting
     let sharing = &settings.sharing;
     let ever: Vec<_> = sharing.resources.iter().map(|shared| &shared.served).chain(&sharing.retired).collect();
     let ever = (!ever.is_empty()).then(|| (EVER_SHARED, json!(ever)));
-    let ever = ever.into_iter().chain(settings.device_classes.is_some().then(|| (EVER_HAD_DEVICES, json!(true))));
+    let ever = ever.into_iter().chain(settings.device_classes.is_some().then_some((EVER_HAD_DEVICES, json!(true))));
     Deployment { metadata: config.metadata(SYNCER, config.names.syncer()).with_annotations(ever), spec, status: None }
 }
 

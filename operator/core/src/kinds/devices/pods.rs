@@ -62,11 +62,19 @@ pub fn await_claims(cx: &Context<'_>, pod: &Value) -> Result<(), Lack> {
 }
 
 /// A copy names each claim outright, since the host has no templates.
+fn on_host(pod: &Value, entry: &Value) -> Value {
+    let claim = Key::new(pod.namespace(), claim_name(pod, entry).unwrap_or_default());
+    json!({"name": entry["name"], "resourceClaimName": HostName::of(&claim)})
+}
+
 pub fn translate(pod: &Value, spec: &mut Value) {
-    spec.visit("resourceClaims[]", &mut |entry| {
-        let claim = Key::new(pod.namespace(), claim_name(pod, entry).unwrap_or_default());
-        *entry = json!({"name": entry["name"], "resourceClaimName": HostName::of(&claim)});
-    });
+    spec.visit("resourceClaims[]", &mut |entry| *entry = on_host(pod, entry));
+}
+
+/// Whether an unscheduled copy waits for a claim that was deleted, and made again from its template under a new name.
+pub fn is_outdated(pod: &Value, held: &Value) -> bool {
+    let mut made = pod.items("spec.resourceClaims").iter().filter(|entry| !entry.has("resourceClaimName"));
+    made.any(|entry| !held.items("spec.resourceClaims").contains(&on_host(pod, entry)))
 }
 
 /// Whether an entry of a container's `allocatedResourcesStatus` is about a claim in its `resources`.

@@ -170,6 +170,12 @@ fn a_pod_is_copied_after_its_own_claim_and_names_that_copy() {
     }
     let held = copy_pod(&mut world).unwrap();
     assert_eq!(held["spec"]["resourceClaims"], json!([{"name": "gpu", "resourceClaimName": HostName::of(&key())}]));
+
+    let (address, deletion) = (POD.at("shop", "web"), "host delete(1) Pod".to_owned());
+    assert!(!world.writes(&pod::kind(), &address.key).contains(&deletion));
+    let remade = json!({"status": {"resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": "web-gpu-y"}]}});
+    edit(&mut world, Side::Tenant, address.clone(), &remade);
+    assert_eq!(world.writes(&pod::kind(), &address.key), [deletion]);
 }
 
 #[test]

@@ -55,7 +55,8 @@ pub fn kind() -> Kind {
 
 /// Most of a copy's spec is fixed at its creation, and never read again.
 fn trim_copy(copy: &mut Value) {
-    let read = ["activeDeadlineSeconds", "ephemeralContainers", "hostNetwork", "nodeName", "tolerations"];
+    let read =
+        ["activeDeadlineSeconds", "ephemeralContainers", "hostNetwork", "nodeName", "resourceClaims", "tolerations"];
     copy.map_mut("spec").retain(|field, _| read.contains(&field.as_str()));
 }
 
@@ -183,7 +184,10 @@ fn follow(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
         cx.delete(Side::Host, POD, copy, Some(1));
     } else if !host_node.is_empty() {
         cx.write(Side::Tenant, POD.of(pod).part("binding"), Verb::Create(binding(cx, pod, host_node)));
-    } else if references::is_outdated(cx, pod, copy) || !is_still_placed(cx, pod, copy) {
+    } else if references::is_outdated(cx, pod, copy)
+        || super::devices::pods::is_outdated(pod, copy)
+        || !is_still_placed(cx, pod, copy)
+    {
         // A pod's placement and volumes cannot be edited.
         cx.delete(Side::Host, POD, copy, Some(1));
     } else if let Some(reason) = rejection::reason(cx, pod, copy) {

@@ -220,7 +220,7 @@ fn devices() -> Vec<Story> {
         mirrored(
             RESOURCE_SLICE,
             "gpus",
-            |number| json!({"spec": {"driver": "gpu.example.com", "nodeName": "node1", "devices": [{"name": version(number)}]}}),
+            |number| json!({"spec": {"driver": "gpu.example.com", "nodeName": "node1", "pool": {"generation": number}}}),
         ),
     ]
 }

@@ -28,6 +28,21 @@ operator:
   # metrics without it.
   kubeletInsecureTLS: false
 
+# A privileged DaemonSet in the namespace sublet-log-agent, for classes with `workloads.containerLogs`. It needs the
+# pull Secrets there too. docs/tenants/logs.md has the rest.
+logAgent:
+  enabled: false
+  # As in the kubelets' configuration.
+  podLogsDir: /var/log/pods
+  resources:
+    requests: {cpu: 5m, memory: 32Mi}
+    limits: {memory: 256Mi}
+  priorityClassName: ""
+  # It must run wherever tenants' log shippers do.
+  nodeSelector: {}
+  tolerations: [{operator: Exists}]
+  maxUnavailable: 10%
+
 # The VirtualClusterClass `default`. The operator manages the fields given here, and leaves others to you.
 defaultClass:
   create: true

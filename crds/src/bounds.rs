@@ -67,6 +67,9 @@ pub struct WorkloadBounds {
     /// The host's IngressClasses that tenants see and may use. Default: all.
     #[schemars(inner(pattern(NAME_PATTERN)))]
     pub ingress_classes: Option<Vec<String>>,
+    /// Gives a pod that mounts `/var/log` its tenant's container logs. It needs the chart's `logAgent.enabled`. The
+    /// tenants' API servers restart, and then only warn of `podSecurity`, which the host still enforces. Default: false.
+    pub container_logs: bool,
     /// The host's DeviceClasses that tenants see, and that their ResourceClaims may name. Default: none.
     #[schemars(length(max = 64))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]

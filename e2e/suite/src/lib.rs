@@ -10,6 +10,7 @@ pub mod fake_kubelet;
 pub mod fake_node;
 mod fault;
 pub mod lists;
+pub mod logs;
 pub mod metrics;
 pub mod mirrors;
 mod network;

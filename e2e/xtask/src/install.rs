@@ -30,6 +30,8 @@ pub fn install(host: &Host, Reference { repository, tag }: &Reference) -> Result
     }
     if host.is_local() {
         helm.arg("--set=operator.kubeletInsecureTLS=true");
+        // No pod would start on the tests' simulated nodes, which have a taint.
+        helm.arg(r#"--set-json=logAgent={"enabled": true, "tolerations": [], "maxUnavailable": "100%"}"#);
         helm.arg("--set-json").arg(format!("defaultClass.spec={}", local_class(host)?));
     }
     if let Err(error) = helm.read() {

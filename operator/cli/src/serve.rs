@@ -17,6 +17,15 @@ pub enum Program {
     Operator(Operator),
     #[command(hide = true)]
     Syncer(Syncer),
+    /// Shows each tenant its own container logs on this node
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    LogAgent {
+        #[command(flatten)]
+        pod: Pod,
+        #[arg(long, env = "NODE_NAME")]
+        node: String,
+    },
     /// Fails if the host has a VirtualCluster
     #[command(hide = true)]
     CheckUninstall,
@@ -109,6 +118,10 @@ impl Program {
                 let settings = serde_json::from_str(&flags.settings).context("cannot read the settings")?;
                 let settings = Settings { syncer_ip: flags.pod_ip.unwrap_or_default(), ..settings };
                 Box::pin(sublet_syncer::run(&process, settings, &flags.keys, &flags.pod.name, flags.paused)).await
+            }
+            #[cfg(target_os = "linux")]
+            Self::LogAgent { pod, node } => {
+                Box::pin(sublet_log_agent::run(&Process::start(pod.log_level).await?, &node)).await
             }
             Self::CheckUninstall => Box::pin(crate::uninstall::check()).await,
             Self::TrialWebhook => Box::pin(crate::doctor::serve_webhook()).await,

@@ -11,6 +11,7 @@ pub mod eviction;
 pub mod host_names;
 pub mod json;
 pub mod kinds;
+pub mod logs;
 pub mod names;
 pub mod network;
 pub mod overlay;

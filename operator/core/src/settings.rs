@@ -77,6 +77,8 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cloud_identity: Option<sublet_crds::CloudIdentity>,
     pub bounds: Bounds,
+    #[serde(default)]
+    pub logs: crate::logs::Access,
     /// For the copies of pods and PVCs.
     #[serde(default)]
     pub cost_labels: serde_json::Value,

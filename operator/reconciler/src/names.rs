@@ -13,6 +13,7 @@ pub const PLUGIN: &str = "plugin";
 pub const BACKUP: &str = "backup";
 pub const SHARING: &str = "sharing";
 pub const ARGOCD: &str = "argocd";
+pub const LOGS: &str = "logs";
 
 pub const FINALIZER: &str = "sublet.dev/cleanup";
 /// Annotation on the workload namespace: the class that last admitted the tenant.

@@ -46,6 +46,7 @@ pub struct Cache {
     resource: Resource,
     namespace: String,
     labels: String,
+    fields: String,
     keep: Keep,
     compressed: bool,
     timeout_seconds: u32,
@@ -94,6 +95,7 @@ impl Cache {
             resource,
             namespace,
             labels,
+            fields: String::new(),
             keep,
             compressed: false,
             timeout_seconds: WATCH_TIMEOUT_SECONDS,
@@ -107,6 +109,12 @@ impl Cache {
     #[must_use]
     pub fn compressed(self) -> Self {
         Self { compressed: true, ..self }
+    }
+
+    /// Watches only what this field selector matches.
+    #[must_use]
+    pub fn with_fields(self, fields: &str) -> Self {
+        Self { fields: fields.to_owned(), ..self }
     }
 
     pub fn resource(&self) -> Resource {
@@ -313,6 +321,7 @@ impl Cache {
             _ => 100,
         };
         let config = watcher::Config::default().labels(&self.labels).timeout(self.timeout_seconds).page_size(page);
+        let config = if self.fields.is_empty() { config } else { config.fields(&self.fields) };
         let unwrap = |event: Event<Watched<METADATA>>| match event {
             Event::Init => Event::Init,
             Event::InitApply(watched) => Event::InitApply(watched.object),

@@ -27,6 +27,8 @@ enum Scenario {
     MetricsServer { loaded: String },
     /// Runs virtual-kubelet in a tenant, as a node of the tenant's own.
     VirtualKubelet { loaded: String },
+    /// Has an OpenTelemetry Collector read the container logs in each of two tenants on one node.
+    Opentelemetry { loaded: String },
     /// Runs upstream's conformance suite.
     Conformance(conformance::Arguments),
     /// Drains every node twice under three tenants, watching their budgets and their clients.
@@ -49,6 +51,7 @@ async fn main() -> Result<()> {
         Scenario::Flux { loaded } => Box::pin(programs::flux::run(&loaded)).await,
         Scenario::MetricsServer { loaded } => Box::pin(programs::metrics_server::run(&loaded)).await,
         Scenario::VirtualKubelet { loaded } => Box::pin(programs::virtual_kubelet::run(&loaded)).await,
+        Scenario::Opentelemetry { loaded } => Box::pin(programs::opentelemetry::run(&loaded)).await,
         Scenario::Upgrades { first, later } => Box::pin(upgrades::run(&first, &later)).await,
         Scenario::Drain => {
             let host = Cluster::host().await?;

@@ -8,3 +8,5 @@ pub mod kube_state_metrics;
 pub mod kueue;
 pub mod metrics_server;
 pub mod virtual_kubelet;
+
+pub mod opentelemetry;

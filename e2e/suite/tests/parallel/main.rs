@@ -28,6 +28,7 @@ mod imposed;
 mod ingress;
 mod install;
 mod lifecycle;
+mod logs;
 mod manual;
 mod mirror_writes;
 mod monitoring;

@@ -96,7 +96,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("controlPlane.distro.k8s.image.tag", With(version)),
     ("controlPlane.distro.k8s.scheduler", Hint("the host schedules; nodes.ownNodes runs a scheduler for the tenant's own nodes")),
     ("controlPlane.distro.k8s.version", With(version)),
-    ("controlPlane.hostPathMapper", Hint("a node's log files have the copies' names; collect logs on the host, or through the tenant's API")),
+    ("controlPlane.hostPathMapper", Hint("to collect logs, set the chart's logAgent.enabled and the class's workloads.containerLogs")),
     ("controlPlane.ingress", With(access::ingress)),
     ("controlPlane.ingress.spec.ingressClassName", Class("expose.ingressClassName")),
     (access::NAMES, Later),

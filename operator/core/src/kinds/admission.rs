@@ -78,6 +78,7 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
     refuse_unvouched_annotations(cx);
     pod::notices::keep_policy(cx);
     super::devices::keep_policies(cx);
+    pod::logs::keep_policy(cx);
 
     if cx.settings.nodes.own_nodes {
         // Otherwise a syncer outage would look like an outage of every node, and pods would be evicted.

@@ -16,6 +16,7 @@ mod expose;
 pub mod external_etcd;
 pub mod finalizer;
 mod hostnames;
+mod logs;
 mod lost_cas;
 mod namespace_restore;
 pub mod plugins;
@@ -49,6 +50,7 @@ pub const FEATURES: &[Feature] = &[
     volumes::decide,
     expose::decide,
     argocd::decide,
+    logs::decide,
     bootstrap::decide,
     retention::decide,
     sleep::decide,

@@ -251,10 +251,12 @@ fn kubeconfig(certificate: &str) -> Value {
 /// The data of the ConfigMap. Kubernetes' API types have none of these files.
 pub fn files(config: &Config<'_>) -> BTreeMap<String, String> {
     let syncer = format!("{}:{SYNCER_PORT}", hostname(&config.names.syncer()));
+    // Pod Security cannot make an exception for a log shipper's hostPath. The host enforces the level on the copies.
+    let mode = if config.class.workloads.container_logs { "warn" } else { "enforce" };
     let pod_security = json!({
         "apiVersion": "pod-security.admission.config.k8s.io/v1",
         "kind": "PodSecurityConfiguration",
-        "defaults": {"enforce": config.class.pod_security},
+        "defaults": {mode: config.class.pod_security},
     });
     let webhooks = json!({
         "apiVersion": "apiserver.config.k8s.io/v1",

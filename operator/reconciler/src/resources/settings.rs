@@ -77,6 +77,10 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
         plugins: has_had_plugins.then(|| plugins.collect()),
         cloud_identity: class.cloud_identity.clone(),
         bounds: bounds(config),
+        logs: sublet_core::logs::Access {
+            is_granted: class.workloads.container_logs,
+            is_privileged: class.pod_security == sublet_crds::PodSecurity::Privileged,
+        },
         cost_labels: json!(config.cost_labels(WORKLOADS)),
         sharing: sharing(config, observed),
         dns_replicas: (config.replicas > 1).then_some(2),

@@ -15,6 +15,7 @@ mod failures;
 mod fake_etcd;
 mod host;
 mod issuer;
+mod logs;
 mod messages;
 mod restores;
 mod retention;

@@ -7,6 +7,7 @@ mod ending;
 pub(super) mod fields;
 mod identity;
 mod imposed;
+pub(super) mod logs;
 pub(super) mod mesh;
 mod nomination;
 pub(super) mod notices;
@@ -124,6 +125,7 @@ fn create(cx: &mut Context<'_>, pod: &Value) -> Result<(), Problem> {
     update::record(&mut wanted, pod, &placement);
     references::inline_own_volumes(cx, pod, &mut wanted)?;
     notices::of_new(cx, pod, &wanted);
+    logs::warn(cx, pod);
     references::state(cx, pod);
     cx.in_order(|cx| {
         references::copy_missing(cx, pod);

@@ -59,6 +59,7 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
     downward::redirect_volumes(cx.settings, &mut spec);
     token::redirect(pod, &mut spec);
     signers::redirect(pod, &mut spec);
+    super::logs::redirect(cx, pod, &mut spec)?;
     affinity::translate(cx, pod, &mut spec);
     for list in ["initContainers[]", "containers[]"] {
         spec.visit(list, &mut |found| container(cx, pod, found));
@@ -77,6 +78,7 @@ pub fn pod(cx: &Context<'_>, pod: &Value, placement: &Value) -> Translation {
 pub fn container(cx: &Context<'_>, pod: &Value, container: &mut Value) {
     references::rename_in_container(pod.namespace(), container);
     downward::redirect_environment(cx.settings, container);
+    super::logs::redirect_mounts(cx.settings, pod, container);
     // First, so that the container's own variables win. It also hides the ClusterIP of the host's API.
     let links = json!({"configMapRef": {"name": links::name(&links::key_for(pod))}});
     let sources: Vec<_> = [links].into_iter().chain(container.items("envFrom").iter().cloned()).collect();
@@ -93,6 +95,7 @@ pub fn metadata(cx: &Context<'_>, pod: &Value, copy: Option<&Value>) -> Value {
     network_policy::label_pod(cx, pod, &mut wanted);
     downward::annotate(pod, &mut wanted);
     identity::annotate(cx.settings.cluster_domain(), pod, copy, &mut wanted);
+    super::logs::annotate(cx.settings, pod, copy, &mut wanted);
     disruption::describe(cx, pod, copy, &mut wanted);
     wanted
 }

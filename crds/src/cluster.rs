@@ -109,6 +109,10 @@ pub struct ControlPlane {
     pub replicas: Option<u32>,
     /// Rotates the tenant's CAs, its service-account key, or the key that encrypts its Secrets.
     pub key_generations: crate::KeyGenerations,
+    /// More hostnames and IPs for the API server's certificate. A change restarts the API server. Default: none.
+    #[serde(rename = "certSANs")]
+    #[schemars(length(max = 64), inner(length(max = 253), pattern(crate::expose::SAN_PATTERN)))]
+    pub cert_sans: Vec<String>,
     /// Where etcd keeps the tenant's objects.
     pub storage: Storage,
     /// Requests and limits for each component. An entry replaces that component's defaults.

@@ -9,6 +9,8 @@ const DOMAIN_PATTERN: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-
 /// A hostname, or an IPv4 or IPv6 address.
 const ADDRESS_PATTERN: &str =
     r"^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*|([0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4})$";
+/// The same, or a wildcard.
+pub(crate) const SAN_PATTERN: &str = r"^((\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*|([0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4})$";
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -61,6 +63,11 @@ pub struct ExposeGrants {
     /// `Ingress`, `TLSRoute` and `Route` need it: a tenant's API is at `NAME.NAMESPACE.DOMAIN`. Default: none.
     #[schemars(length(max = 125), pattern(DOMAIN_PATTERN))]
     pub domain: Option<String>,
+    /// A tenant's hostname in place of that in `domain`, by its VirtualCluster's `NAMESPACE/NAME`. Default: none.
+    #[schemars(extend("maxProperties" = 256, "additionalProperties" = {
+        "type": "string", "maxLength": 253, "pattern": DOMAIN_PATTERN,
+    }))]
+    pub hostnames: BTreeMap<String, String>,
     /// The port at which clients reach the hostnames in `domain`. Default: 443.
     #[schemars(range(min = 1, max = 65535))]
     pub port: Option<u32>,

@@ -66,7 +66,7 @@ pub struct Arguments {
     timeout: Timeout,
 }
 
-fn setting(text: &str) -> Result<(String, Value), String> {
+pub fn setting(text: &str) -> Result<(String, Value), String> {
     let (field, value) = text.split_once('=').ok_or("use the form FIELD=VALUE")?;
     let field = field.strip_prefix("spec.").unwrap_or(field);
     if field.split('.').any(str::is_empty) {

@@ -14,6 +14,7 @@ mod host;
 mod kubeconfig;
 mod list;
 mod locate;
+mod migrate;
 mod output;
 mod redact;
 mod serve;
@@ -69,6 +70,8 @@ enum Command {
     SupportBundle(support_bundle::Arguments),
     /// Prints the VirtualCluster and class that match a vcluster.yaml
     Convert(convert::Arguments),
+    /// Moves a running vcluster into a VirtualCluster, or imports another cluster's objects. Prints a plan first
+    Migrate(migrate::Arguments),
     /// Prints a shell's completion script
     #[command(alias = "completion")]
     Completions(completions::Arguments),
@@ -94,6 +97,7 @@ async fn run(Line { command, flags }: Line) -> anyhow::Result<ExitCode> {
         Command::Backup(arguments) => backup::save(&host().await?, arguments).await?,
         Command::Restore(arguments) => backup::restore(&host().await?, arguments).await?,
         Command::Convert(arguments) => convert::run(&flags.namespace().await, &arguments)?,
+        Command::Migrate(arguments) => Box::pin(migrate::run(&host().await?, arguments)).await?,
         Command::Completions(arguments) => completions::run(&Line::command(), &arguments)?,
         Command::Serve(program) => program.run().await?,
     }

@@ -71,8 +71,8 @@ impl Served {
     }
 }
 
-/// Leaks each text once. Only what a class grants comes here, so there are few.
-fn interned(text: &str) -> &'static str {
+/// Leaks each text once. Only the names of resources come here, so there are few.
+pub fn interned(text: &str) -> &'static str {
     static KNOWN: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
     let kept = known.get(text).copied().unwrap_or_else(|| &*String::leak(text.to_owned()));

@@ -40,11 +40,16 @@ fn decoded(object: &Value) -> Option<String> {
 
 /// The Secret also holds a kubeconfig, but whoever can write it could put a command there.
 fn admin(secret: &Value) -> Result<Credentials> {
+    credentials_in(secret, ["ca.crt", "tls.crt", "tls.key"])
+}
+
+/// From the entries of a Secret that have these names.
+pub fn credentials_in(secret: &Value, [authority, certificate, key]: [&str; 3]) -> Result<Credentials> {
     let pem = |entry: &str| {
         let text = decoded(&secret["data"][entry]).filter(|text| text.contains("-----BEGIN "));
         text.with_context(|| format!("the Secret {} has no PEM under {entry}", Key::of(secret)))
     };
-    Ok(Credentials { authority: pem("ca.crt")?, certificate: pem("tls.crt")?, key: pem("tls.key")? })
+    Ok(Credentials { authority: pem(authority)?, certificate: pem(certificate)?, key: pem(key)? })
 }
 
 pub async fn admin_credentials(host: &Api, cluster: &Key) -> Result<Credentials> {

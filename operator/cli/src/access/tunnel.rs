@@ -51,6 +51,24 @@ impl Tunnel {
         Ok(Self { port, task: tokio::spawn(serve(listener, host.clone(), cluster.clone())) })
     }
 
+    /// Forwards any local port to a port of one pod.
+    pub async fn to_pod(host: &Api, pod: &Key, remote: u16) -> Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen on 127.0.0.1")?;
+        let (pods, name) = (kube::Api::<Pod>::namespaced(host.client(), &pod.namespace), pod.name.clone());
+        pods.portforward(&name, &[remote]).await.with_context(|| format!("cannot forward a port to {pod}"))?.abort();
+        let port = listener.local_addr()?.port();
+        let task = tokio::spawn(async move {
+            while let Ok((local, _)) = listener.accept().await {
+                let _ = local.set_nodelay(true);
+                match pods.portforward(&name, &[remote]).await {
+                    Ok(forwarder) => drop(tokio::spawn(relay(local, forwarder, remote))),
+                    Err(error) => output::note(&format!("sublet: cannot forward a port to {name}: {error}")),
+                }
+            }
+        });
+        Ok(Self { port, task })
+    }
+
     pub fn url(&self) -> String {
         api::url("127.0.0.1", self.port)
     }
@@ -67,7 +85,7 @@ async fn serve(listener: TcpListener, host: Api, cluster: Key) {
             let _ = local.set_nodelay(true);
             match dial(&host, &cluster, false).await {
                 // The client reports a broken connection itself.
-                Ok(forwarder) => relay(local, forwarder).await,
+                Ok(forwarder) => relay(local, forwarder, API_PORT).await,
                 Err(error) => output::note(&format!("sublet: {error:#}")),
             }
         });
@@ -75,8 +93,8 @@ async fn serve(listener: TcpListener, host: Api, cluster: Key) {
 }
 
 /// Ends when either side does.
-async fn relay(local: TcpStream, mut forwarder: Portforwarder) {
-    if let Some((remote, failure)) = forwarder.take_stream(API_PORT).zip(forwarder.take_error(API_PORT)) {
+async fn relay(local: TcpStream, mut forwarder: Portforwarder, port: u16) {
+    if let Some((remote, failure)) = forwarder.take_stream(port).zip(forwarder.take_error(port)) {
         let ((mut from_local, mut to_local), (mut from_remote, mut to_remote)) = (local.into_split(), split(remote));
         tokio::select! {
             _ = copy(&mut from_local, &mut to_remote) => {}

@@ -23,22 +23,18 @@ fn expose(kind: &str, section: &Value, to: &mut Converted) -> Outcome {
     Ok(())
 }
 
-/// The class gives a domain, in which the tenant cannot choose its hostname.
-fn domain(path: &str, section: &Value, to: &mut Converted) -> Outcome {
-    let host = section.text("host");
-    let exact = host.strip_prefix(format!("{}.{}.", to.key.name, to.key.namespace).as_str());
-    let domain = exact.or(host.split_once('.').map(|(_, parent)| parent));
-    to.class.set("expose.domain", domain.ok_or("it needs a host, for the class's expose.domain")?);
-    if exact.is_none() {
-        to.list(&format!("{path}.host"), "the name becomes NAME.NAMESPACE.DOMAIN, with the class's expose.domain");
-    }
+/// Only the class can give a tenant its hostname.
+fn hostname(section: &Value, to: &mut Converted) -> Outcome {
+    let host = section["host"].as_str().filter(|host| !host.is_empty());
+    let host = host.ok_or("it needs a host, for the class's expose.hostnames")?;
+    to.class.map_mut("expose.hostnames").insert(to.key.to_string(), host.into());
     Ok(())
 }
 
 pub fn ingress(section: &Value, to: &mut Converted) -> Outcome {
     if is_on(section) {
         expose("Ingress", section, to)?;
-        domain(INGRESS, section, to)?;
+        hostname(section, to)?;
         to.take_rest(INGRESS, section, &["enabled", "host", "annotations", "pathType"]);
     }
     Ok(())
@@ -51,7 +47,7 @@ pub fn tls_route(section: &Value, to: &mut Converted) -> Outcome {
         let gateway = json!({"namespace": namespace, "name": parent["name"]});
         to.class.set("expose.gateway", gateway);
         expose("TLSRoute", section, to)?;
-        domain(TLS_ROUTE, section, to)?;
+        hostname(section, to)?;
         to.take_rest(TLS_ROUTE, section, &["enabled", "host", "annotations", "apiVersion", "parentRefs"]);
     }
     Ok(())
@@ -83,8 +79,8 @@ pub fn address(settings: &Value, to: &mut Converted) {
             None => {}
         }
     }
-    if names.next().is_some() {
-        to.list(NAMES, "the certificate has one outside name, which expose gives");
+    for name in names {
+        to.cluster.push("controlPlane.certSANs", name.into());
     }
 }
 

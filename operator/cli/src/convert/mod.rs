@@ -35,19 +35,19 @@ pub struct Arguments {
 }
 
 #[derive(Clone)]
-struct Converted {
+pub struct Converted {
     key: Key,
     /// The two specs.
-    cluster: Value,
-    class: Value,
+    pub cluster: Value,
+    pub class: Value,
     /// What is to be kept applied in the tenant.
     manifests: Option<String>,
     /// Each setting that has no equivalent or needs more work, and a hint. Never its value, which may be a password.
-    unmatched: Vec<(String, &'static str)>,
+    pub unmatched: Vec<(String, &'static str)>,
 }
 
 /// Later documents override earlier ones.
-fn parse(bytes: &[u8]) -> Result<Value> {
+pub fn parse(bytes: &[u8]) -> Result<Value> {
     let mut settings = json!({});
     for document in serde_saphyr::from_multiple::<Value>(&decode(bytes).context("it is not text")?)?
         .iter()
@@ -76,7 +76,7 @@ fn is_idle(path: &str, value: &Value) -> bool {
 }
 
 impl Converted {
-    fn of(key: Key, mut settings: Value) -> Self {
+    pub fn of(key: Key, mut settings: Value) -> Self {
         // vcluster shows only the nodes that are in use, unless it is told otherwise.
         let cluster = json!({"nodes": {"show": "InUse"}});
         let mut converted = Self { key, cluster, class: json!({}), manifests: None, unmatched: Vec::new() };
@@ -131,7 +131,7 @@ impl Converted {
     }
 
     /// The class comes first, and is for this namespace alone.
-    fn objects(&self) -> Vec<Value> {
+    pub fn objects(&self) -> Vec<Value> {
         let Key { namespace, name } = &self.key;
         let class_name = format!("{namespace}-{name}");
         let mut class = CLASS.at("", &class_name).object(json!({"spec": self.class}));
@@ -147,7 +147,7 @@ impl Converted {
     }
 }
 
-fn read(file: &Path) -> Result<Value> {
+pub fn read(file: &Path) -> Result<Value> {
     let mut bytes = Vec::new();
     if file == Path::new("-") {
         std::io::stdin().read_to_end(&mut bytes)?;

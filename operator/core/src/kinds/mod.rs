@@ -45,6 +45,16 @@ use crate::resource::{CONFIG_MAP, SECRET};
 use crate::settings::Settings;
 use crate::sync::Kind;
 
+/// Finds a field of a pod, or of a pod template, that no tenant supports.
+pub fn check_pod(pod: &serde_json::Value) -> Result<(), String> {
+    crate::sync::fields::check(pod::fields::TABLE, pod)
+}
+
+/// Finds a field of a Service that no tenant supports.
+pub fn check_service(service: &serde_json::Value) -> Result<(), String> {
+    crate::sync::fields::check(service::TABLE, service)
+}
+
 pub fn all(settings: &Settings) -> Vec<Kind> {
     let routes = gateway::RESOURCES.into_iter().filter(|_| !settings.gateways.is_empty());
     let mut kinds = vec![

@@ -109,8 +109,9 @@ fn tenant_count(config: &Config<'_>, observed: &Observed<'_>) -> Result<(), Prob
 fn expose(config: &Config<'_>, _: &Observed<'_>) -> Result<(), Problem> {
     let (Some(asked), grants) = (&config.spec.expose, &config.class.expose) else { return Ok(()) };
     let what = format!("spec.expose.type {}", json!(asked.kind));
+    let has_hostname = grants.domain.is_some() || grants.hostnames.contains_key(&config.names.key.to_string());
     let lacking = match asked.kind {
-        ExposeType::Ingress | ExposeType::TlsRoute | ExposeType::Route if grants.domain.is_none() => "expose.domain",
+        ExposeType::Ingress | ExposeType::TlsRoute | ExposeType::Route if !has_hostname => "expose.domain",
         ExposeType::TlsRoute if grants.gateway.is_none() => "expose.gateway",
         ExposeType::NodePort if asked.address.is_none() && grants.node_address.is_none() => {
             "spec.expose.address, or expose.nodeAddress"

@@ -40,7 +40,9 @@ pub fn annotations<'a>(config: &Config<'a>) -> impl Iterator<Item = (&'a String,
 
 /// A tenant does not choose it, so none can take the hostname of another's API.
 fn routed_hostname(config: &Config<'_>) -> Option<String> {
-    Some(format!("{}.{}.{}", config.names.key.name, config.names.key.namespace, config.class.expose.domain.as_ref()?))
+    let (key, grants) = (&config.names.key, &config.class.expose);
+    let in_domain = || Some(format!("{}.{}.{}", key.name, key.namespace, grants.domain.as_ref()?));
+    grants.hostnames.get(&key.to_string()).cloned().or_else(in_domain)
 }
 
 /// The external hostnames and IPs for the API's certificate. The kubeconfig has the first.
@@ -58,8 +60,12 @@ pub fn hosts(config: &Config<'_>, service: Option<&Service>) -> Vec<String> {
             given
         }
     };
-    // A certificate is compared with these as text, so another spelling of an IP would renew it for ever.
-    hosts.into_iter().map(|host| host.parse::<IpAddr>().map_or(host, |address| address.to_string())).collect()
+    hosts.into_iter().map(canonical).collect()
+}
+
+/// A certificate is compared with its hosts as text, so another spelling of an IP would renew it for ever.
+pub fn canonical(host: String) -> String {
+    host.parse::<IpAddr>().map_or(host, |address| address.to_string())
 }
 
 pub fn endpoint(config: &Config<'_>, service: Option<&Service>) -> Option<String> {

@@ -178,6 +178,7 @@ fn api_hosts(config: &Config<'_>, observed: &Observed<'_>) -> Vec<String> {
     let service = observed.service.as_ref();
     hosts.extend(service.and_then(|service| service.spec.as_ref()?.cluster_ips.clone()).unwrap_or_default());
     hosts.extend(expose::hosts(config, service));
+    hosts.extend(config.spec.control_plane.cert_sans.iter().cloned().map(expose::canonical));
     hosts
 }
 

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{INGRESS, SERVICE};
+use sublet_core::resource::{INGRESS, SECRET, SERVICE};
 
 use super::host::Host;
 use crate::resources::expose::ROUTE_RESOURCES;
@@ -69,4 +69,34 @@ async fn a_route_leads_the_tenants_hostname_to_its_service_and_goes_with_its_typ
         assert_eq!(route.annotation("example.com/scheme"), Some("internal"));
     }
     assert!(host.api.list(INGRESS).is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_class_can_give_one_tenant_a_hostname_outside_its_domain() {
+    let host = exposed(&json!({"type": "Ingress"}));
+    for (grants, wanted) in [
+        (json!({"hostnames": {"team/other": "other.test"}}), "dev.team.apis.test"),
+        (json!({"hostnames": {"team/dev": "kept.test"}, "domain": null}), "kept.test"),
+    ] {
+        host.edit_class(json!({"expose": grants}));
+        host.reconcile().await;
+        assert_eq!(host.get(&INGRESS.at("team", "dev-api")).each("spec.rules[].host"), [wanted]);
+        assert_eq!(host.cluster().text("status.externalEndpoint"), format!("https://{wanted}:8443"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_certificate_is_issued_again_only_for_a_name_that_it_lacks() {
+    let host = exposed(&Value::Null);
+    let mut certificates = Vec::new();
+    for spec in [
+        json!({}),
+        json!({"controlPlane": {"certSANs": ["dev.team.apis.test", "*.old.test", "2001:DB8:0::1"]}}),
+        json!({"expose": {"type": "Ingress"}}),
+    ] {
+        host.edit(spec);
+        host.reconcile().await;
+        certificates.push(host.get(&SECRET.keyed(&host.names.pki()))["data"]["apiserver.crt"].clone());
+    }
+    assert!(certificates[0] != certificates[1] && certificates[1] == certificates[2]);
 }

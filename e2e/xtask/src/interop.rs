@@ -12,7 +12,7 @@ use crate::{demo, install};
 
 const MINORS: [&str; 5] = ["1.33", "1.34", "1.35", "1.36", "1.37"];
 /// Each has a command `load-NAME` of the local host, and a scenario of its name.
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 9] = [
     "cloudnative-pg",
     "dra-example-driver",
     "flux",
@@ -21,6 +21,7 @@ const PROGRAMS: [&str; 8] = [
     "kube-state-metrics",
     "kueue",
     "metrics-server",
+    "migrate",
 ];
 /// The parallel tests of what differs between minor versions. The trial includes a backup and a restore.
 const TESTS: [&str; 4] = ["trial::", "newer_fields::", "versions::", "streams::every_stream"];

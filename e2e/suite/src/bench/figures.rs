@@ -105,6 +105,8 @@ figures! {
     "flat":
         BACKUP_MEMORY "A backup's memory, at ten times the objects" "MiB" Goal::TimesAtMost(1.25),
         RESTORE_MEMORY "A restore's memory, at ten times the objects" "MiB" Goal::TimesAtMost(1.25);
+    "migrate":
+        CUT_OVER "Cut-over of 10 PVCs, from a stand-in for vcluster" "s" Goal::AtMost(60.0);
     "takeover":
         TAKEOVER_STOP "A standby syncs after the leader stops" "s" Goal::AtMost(2.0),
         TAKEOVER_CRASH "A standby syncs after the leader crashes" "s" Goal::AtMost(15.0);

@@ -9,6 +9,7 @@ mod flat;
 mod fleet;
 mod floor;
 mod idle;
+mod migrate;
 mod nodes;
 mod noisy;
 mod plot;
@@ -39,7 +40,7 @@ const RUN_LIMIT: Duration = Duration::from_mins(4);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The parts to run. Default: all but `takeover`, `crowd`, `fleet`, `sleepers` and `cycles`.
+    /// The parts to run. Default: all but `migrate`, `takeover`, `crowd`, `fleet`, `sleepers` and `cycles`.
     #[arg(value_enum)]
     parts: Vec<Part>,
     /// How often each figure is measured.
@@ -78,6 +79,7 @@ enum Part {
     Scrapes,
     Noisy,
     Flat,
+    Migrate,
     Takeover,
     Crowd,
     Fleet,
@@ -102,7 +104,7 @@ impl Arguments {
 
 impl Part {
     fn is_long(self) -> bool {
-        matches!(self, Self::Takeover | Self::Crowd | Self::Fleet | Self::Sleepers | Self::Cycles)
+        matches!(self, Self::Migrate | Self::Takeover | Self::Crowd | Self::Fleet | Self::Sleepers | Self::Cycles)
     }
 
     fn measure<'a>(
@@ -123,6 +125,7 @@ impl Part {
             (Self::Noisy, _) => noisy::measure(stage).boxed_local(),
             (Self::Flat, _) => flat::measure(stage, 5 * count).boxed_local(),
             (Self::Wake, _) => wake::measure(stage).boxed_local(),
+            (Self::Migrate, _) => migrate::measure(stage).boxed_local(),
             (Self::Takeover, _) => takeover::measure(stage).boxed_local(),
             (Self::Crowd, _) => crowd::measure(stage).boxed_local(),
             (Self::Fleet, _) => fleet::measure(stage).boxed_local(),
@@ -188,7 +191,7 @@ mod tests {
     #[test]
     fn parts_run_once_and_in_their_own_order() {
         assert_eq!(
-            [chosen("bench").unwrap(), chosen("bench cycles sleepers fleet crowd takeover").unwrap()].concat(),
+            [chosen("bench").unwrap(), chosen("bench cycles sleepers fleet crowd takeover migrate").unwrap()].concat(),
             Part::value_variants()
         );
         assert_eq!(chosen("bench pods idle pods").unwrap(), [Part::Idle, Part::Pods]);

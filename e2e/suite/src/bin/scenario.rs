@@ -25,6 +25,8 @@ enum Scenario {
     Kueue { loaded: String },
     /// Runs metrics-server on the host, and in a tenant.
     MetricsServer { loaded: String },
+    /// Kills `sublet migrate` in each of its steps, against a stand-in for vcluster.
+    Migrate { loaded: String },
     /// Runs virtual-kubelet in a tenant, as a node of the tenant's own.
     VirtualKubelet { loaded: String },
     /// Has an OpenTelemetry Collector read the container logs in each of two tenants on one node.
@@ -50,6 +52,7 @@ async fn main() -> Result<()> {
         Scenario::Karpenter { loaded } => Box::pin(programs::karpenter::run(&loaded)).await,
         Scenario::Flux { loaded } => Box::pin(programs::flux::run(&loaded)).await,
         Scenario::MetricsServer { loaded } => Box::pin(programs::metrics_server::run(&loaded)).await,
+        Scenario::Migrate { loaded } => Box::pin(programs::migrate::run(&loaded)).await,
         Scenario::VirtualKubelet { loaded } => Box::pin(programs::virtual_kubelet::run(&loaded)).await,
         Scenario::Opentelemetry { loaded } => Box::pin(programs::opentelemetry::run(&loaded)).await,
         Scenario::Upgrades { first, later } => Box::pin(upgrades::run(&first, &later)).await,

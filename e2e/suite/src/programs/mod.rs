@@ -7,6 +7,8 @@ pub mod karpenter;
 pub mod kube_state_metrics;
 pub mod kueue;
 pub mod metrics_server;
+pub mod migrate;
+pub mod vcluster;
 pub mod virtual_kubelet;
 
 pub mod opentelemetry;

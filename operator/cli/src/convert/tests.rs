@@ -120,7 +120,8 @@ fn a_tenant_is_exposed_in_one_way() {
     assert_eq!(balanced.cluster["expose"], json!({"type": "LoadBalancer", "address": "api.example.com"}));
     assert!(balanced.unmatched.is_empty());
     let both = convert(&format!("controlPlane: {{{ingress}, {service}}}"));
-    let granted = json!({"types": ["Ingress"], "hostnames": {"team/dev": "dev.team.example.com"}, "ingressClassName": "edge"});
+    let granted =
+        json!({"types": ["Ingress"], "hostnames": {"team/dev": "dev.team.example.com"}, "ingressClassName": "edge"});
     assert_eq!(both.class["expose"], granted);
     assert_eq!(both.cluster.at("controlPlane.certSANs"), &json!(["api.example.com"]));
     assert_eq!(unmatched(&both), ["controlPlane.service"]);

@@ -116,7 +116,10 @@ impl Importer<'_> {
         match created {
             Err(error) if !is_refusal(&error) => Err(error).with_context(|| format!("cannot create {address}")),
             // The tenant has created some of these itself.
-            Ok(found) if (item.is(NAMESPACE) || item.is(SERVICE_ACCOUNT)) && !sublet_core::json::contains(&found, &object) => {
+            Ok(found)
+                if (item.is(NAMESPACE) || item.is(SERVICE_ACCOUNT))
+                    && !sublet_core::json::contains(&found, &object) =>
+            {
                 Ok(Ok(retried(async || tenant.merge(&address, &object).await).await?))
             }
             Ok(found) if item.is(DEFINITION) => {
@@ -154,11 +157,17 @@ impl Importer<'_> {
     async fn complete_one(&self, item: &Item) -> Result<Option<String>> {
         let (address, mut failure) = (item.address(), None);
         let status = translate::status(item).map(|status| serde_json::json!({"status": status}));
-        for (address, patch) in [(address.clone().part("status"), status), (address, translate::completion(item, &self.uids))] {
+        for (address, patch) in
+            [(address.clone().part("status"), status), (address, translate::completion(item, &self.uids))]
+        {
             // A finished Job without its status stays suspended, or it would run again.
-            let Some(patch) = patch.filter(|_| failure.is_none() || !translate::is_finished_job(item)) else { continue };
+            let Some(patch) = patch.filter(|_| failure.is_none() || !translate::is_finished_job(item)) else {
+                continue;
+            };
             match ignore_not_found(retried(async || self.tenant.merge(&address, &patch).await).await) {
-                Err(error) if is_refusal(&error) => failure = Some(format!("{address} lacks its status or owners: {error}")),
+                Err(error) if is_refusal(&error) => {
+                    failure = Some(format!("{address} lacks its status or owners: {error}"))
+                }
                 result => drop(result.with_context(|| format!("cannot complete {address}"))?),
             }
         }
@@ -176,12 +185,14 @@ impl Importer<'_> {
     async fn try_one(&self, item: &Item) -> Result<Option<String>> {
         let address = item.address();
         let refusal = if rank(item) >= Rank::Services {
-            let object = if item.is(SERVICE) { without_node_ports(without_cluster_ips(blank(item))) } else { blank(item) };
+            let object =
+                if item.is(SERVICE) { without_node_ports(without_cluster_ips(blank(item))) } else { blank(item) };
             dry_run(self.tenant, &address, &object).await?
         } else if let Some(pod) = translate::sample_pod(item).filter(|_| !item.is(POD)) {
             let at = POD.at(item.object.namespace(), "sublet-migration-sample");
             // Whatever else is wrong with its pods is so in the source too.
-            let is_sublets = |refusal: &String| refusal.contains("violates PodSecurity") || refusal.contains("'sublet-");
+            let is_sublets =
+                |refusal: &String| refusal.contains("violates PodSecurity") || refusal.contains("'sublet-");
             dry_run(self.tenant, &at, &at.object(pod)).await?.filter(is_sublets)
         } else {
             None
@@ -210,7 +221,8 @@ impl Importer<'_> {
         self.complete(&ready).await?;
         self.try_out(items).await?;
         let rest: Vec<_> = late.into_iter().chain(waiting).cloned().collect();
-        let owners = rest.iter().flat_map(|item| item.object.items("metadata.ownerReferences")).map(|owner| owner.text("uid"));
+        let owners =
+            rest.iter().flat_map(|item| item.object.items("metadata.ownerReferences")).map(|owner| owner.text("uid"));
         let needed: BTreeSet<_> = owners.chain(rest.iter().map(|item| item.object.uid())).collect();
         self.uids.retain(|uid, _| needed.contains(uid.as_str()));
         Ok(rest)
@@ -224,7 +236,8 @@ impl Importer<'_> {
         if !rules.into_iter().any(|resource| ["pods", "*", "*/*"].contains(&resource.text(""))) {
             return Ok(());
         }
-        let backends: Vec<_> = late.iter().flat_map(|item| item.object.each("webhooks[].clientConfig.service")).collect();
+        let backends: Vec<_> =
+            late.iter().flat_map(|item| item.object.each("webhooks[].clientConfig.service")).collect();
         let is_backend = |service: &&Value| {
             backends.iter().any(|to| to.text("namespace") == service.namespace() && to.text("name") == service.name())
         };
@@ -232,10 +245,13 @@ impl Importer<'_> {
         let services: Vec<_> = services.filter(is_backend).collect();
         for pod in self.tenant.list(POD, "", Filter::ALL).await? {
             let selects = |service: &&Value| {
-                service.namespace() == pod.namespace() && Selector::equal_to(service.at("spec.selector")).matches(pod.labels())
+                service.namespace() == pod.namespace()
+                    && Selector::equal_to(service.at("spec.selector")).matches(pod.labels())
             };
             let is_replaced = pod.controller().is_some_and(|owner| owner["kind"] != "Job");
-            if is_replaced && !pod.has("spec.nodeName") && !services.iter().any(selects)
+            if is_replaced
+                && !pod.has("spec.nodeName")
+                && !services.iter().any(selects)
                 && let Err(error) = delete(self.tenant, POD, &pod).await
             {
                 self.warnings.push(format!("{} has missed the mutating webhooks: {error}", POD.of(&pod)));

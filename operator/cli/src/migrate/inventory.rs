@@ -34,7 +34,11 @@ impl Item {
     }
 
     pub fn resource(&self) -> Resource {
-        Resource::new(interned(self.object.text("apiVersion")), interned(self.object.text("kind")), interned(&self.plural))
+        Resource::new(
+            interned(self.object.text("apiVersion")),
+            interned(self.object.text("kind")),
+            interned(&self.plural),
+        )
     }
 
     pub fn address(&self) -> Address {

@@ -151,8 +151,7 @@ impl Store {
     }
 
     fn secret(&self, name: &str, data: &Value) -> Value {
-        let metadata =
-            json!({"labels": {MIGRATION: self.address.key.name}, "annotations": {MIGRATION: self.subject}});
+        let metadata = json!({"labels": {MIGRATION: self.address.key.name}, "annotations": {MIGRATION: self.subject}});
         SECRET.at(&self.address.key.namespace, name).object(json!({"metadata": metadata, "data": data}))
     }
 
@@ -162,14 +161,16 @@ impl Store {
         let mut chunks = bytes.chunks(self.part_size).map(|chunk| BASE64_STANDARD.encode(chunk));
         let (first, mut parts) = (chunks.next(), Vec::new());
         for chunk in chunks {
-            let part = self.secret(&format!("{}-{}", self.address.key.name, hash(&[&chunk])), &json!({"journal": chunk}));
+            let part =
+                self.secret(&format!("{}-{}", self.address.key.name, hash(&[&chunk])), &json!({"journal": chunk}));
             match self.host.create(&SECRET.of(&part), &part).await {
                 Err(error) if error.code() != Some(409) => return Err(error.into()),
                 _ => parts.push(part.name().to_owned()),
             }
         }
         // The nonce makes each write a new version, which is how an earlier run learns of this one.
-        let [parts, nonce] = [parts.join(" "), rand::random::<u64>().to_string()].map(|text| BASE64_STANDARD.encode(text));
+        let [parts, nonce] =
+            [parts.join(" "), rand::random::<u64>().to_string()].map(|text| BASE64_STANDARD.encode(text));
         let head = self.secret(&self.address.key.name, &json!({"journal": first, "parts": parts, "nonce": nonce}));
         let written = match &self.head {
             Some(earlier) => self.host.merge(&self.address, &with_resource_version(earlier, head)).await,

@@ -70,7 +70,8 @@ impl Plan {
     }
 
     fn describe_objects(&mut self, selection: Selection) {
-        let counted = |counts: BTreeMap<String, usize>| counts.into_iter().map(|(kind, count)| format!("{count} {kind}"));
+        let counted =
+            |counts: BTreeMap<String, usize>| counts.into_iter().map(|(kind, count)| format!("{count} {kind}"));
         let (mut kinds, mut releases) = (BTreeMap::<String, usize>::new(), BTreeSet::new());
         let uids: BTreeSet<_> = selection.carried.iter().map(|item| item.object.uid()).collect();
         for item in &selection.carried {
@@ -79,8 +80,10 @@ impl Plan {
             if object.text("type") == "helm.sh/release.v1" {
                 releases.insert(Key::new(object.namespace(), object.label("name").unwrap_or_default()));
             }
-            let owners = object.items("metadata.ownerReferences").iter().filter(|owner| !uids.contains(owner.text("uid")));
-            let named = |owner: &Value| format!("{address} loses its owner, {} {}", owner.text("kind"), owner.text("name"));
+            let owners =
+                object.items("metadata.ownerReferences").iter().filter(|owner| !uids.contains(owner.text("uid")));
+            let named =
+                |owner: &Value| format!("{address} loses its owner, {} {}", owner.text("kind"), owner.text("name"));
             self.changes.extend(owners.map(named));
             self.changes.extend(change(item).map(|change| format!("{address} {change}")));
             let check = match item.built_in_kind() {
@@ -119,14 +122,18 @@ impl Plan {
     }
 
     async fn describe_target(&mut self, host: &Api, target: &mut Target) -> Result<()> {
-        let yaml = |value: &Value| output::yaml(value).map(|text| text.lines().map(|line| format!("  {line}")).collect::<Vec<_>>());
+        let yaml = |value: &Value| {
+            output::yaml(value).map(|text| text.lines().map(|line| format!("  {line}")).collect::<Vec<_>>())
+        };
         let address = VIRTUAL_CLUSTER.of(&target.cluster);
         self.settings.push(format!("{address}, with the spec:"));
         self.settings.extend(yaml(&target.cluster["spec"])?);
         self.settings.extend(target.prerequisites.iter().map(|item| item.address().to_string()));
         if let Some(asked) = &target.asked {
             self.settings.push(match target.grant {
-                Some(_) => "The class is like `default`, but for what the team's settings ask. Read this with care:".into(),
+                Some(_) => {
+                    "The class is like `default`, but for what the team's settings ask. Read this with care:".into()
+                }
                 None => "The class of --class is not changed. The settings ask this of it:".into(),
             });
             self.settings.extend(yaml(asked)?);
@@ -144,14 +151,18 @@ impl Plan {
             }
         }
         let spec = &target.cluster["spec"];
-        if spec.text("expose.type") == "NodePort" && !spec.has("expose.address") && !target.class.has("expose.nodeAddress") {
+        if spec.text("expose.type") == "NodePort"
+            && !spec.has("expose.address")
+            && !target.class.has("expose.nodeAddress")
+        {
             self.blockers.push("a NodePort needs --set expose.address=ADDRESS, with an address of the nodes".into());
         }
         if spec.is("controlPlane.storage.ephemeral") {
             self.blockers.push("a control plane without a PVC loses its objects when it stops".into());
         }
         if !target.class.is("network.unisolated") {
-            self.changes.push("pods cannot reach the host's pods or private addresses, unless the class allows it".into());
+            self.changes
+                .push("pods cannot reach the host's pods or private addresses, unless the class allows it".into());
         }
         Ok(())
     }
@@ -168,7 +179,9 @@ fn change(item: &Item) -> Option<&'static str> {
         }
         "Secret" if translate::is_token(item) => Some("gets a new token"),
         "APIService" => Some("is carried over, but not the objects that its server keeps in the source's etcd"),
-        "ResourceClaim" | "ResourceClaimTemplate" | "DeviceClass" => Some("has no effect, since a tenant cannot use DRA"),
+        "ResourceClaim" | "ResourceClaimTemplate" | "DeviceClass" => {
+            Some("has no effect, since a tenant cannot use DRA")
+        }
         _ if is_built_in && !item.has_own_status && (version.contains("alpha") || version.contains("beta")) => {
             Some("is of an API that the tenant may not serve")
         }
@@ -179,7 +192,8 @@ fn change(item: &Item) -> Option<&'static str> {
 /// The API server names the pods that a Pod Security level would refuse, in answer to a dry run.
 async fn insecure_pods(source: &Api, namespace: &str, level: &str) -> Result<Vec<String>> {
     let patch = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": level}}});
-    let request = Request::builder().method(Method::PATCH).uri(format!("{}?dryRun=All", NAMESPACE.at("", namespace).path()));
+    let request =
+        Request::builder().method(Method::PATCH).uri(format!("{}?dryRun=All", NAMESPACE.at("", namespace).path()));
     let request = request.header(CONTENT_TYPE, "application/merge-patch+json").body(patch.to_string().into_bytes());
     let reply = source.send(request).await?;
     if !reply.status().is_success() {
@@ -214,7 +228,10 @@ pub async fn make(host: &Api, clusters: &impl Clusters, key: &Key, is_import: bo
         ensure!(control_plane.object.int("spec.replicas") != Some(0), "the vcluster {key} is paused; resume it first");
         plan.journal.control_plane = Some(control_plane);
         tenant.name = options.to.clone().unwrap_or_else(|| format!("{}-sublet", key.name));
-        ensure!(tenant != *key, "--to must be another name, since the vcluster's Service and StatefulSet have this one");
+        ensure!(
+            tenant != *key,
+            "--to must be another name, since the vcluster's Service and StatefulSet have this one"
+        );
     }
     let source = clusters.source(is_import).await?;
     let version = source.api.get_path("/version").await.context("the source does not answer")?;
@@ -226,7 +243,8 @@ pub async fn make(host: &Api, clusters: &impl Clusters, key: &Key, is_import: bo
     for object in target.prerequisites.iter_mut().map(|item| &mut item.object).chain([&mut target.cluster]) {
         object.set_annotation(MIGRATION, plan.journal.id.as_str());
     }
-    (plan.grant, plan.journal.cluster, plan.journal.prerequisites) = (target.grant, target.cluster, target.prerequisites);
+    (plan.grant, plan.journal.cluster, plan.journal.prerequisites) =
+        (target.grant, target.cluster, target.prerequisites);
 
     let items = inventory::read(&source.api).await?;
     inventory::identity(&items).clone_into(&mut plan.journal.source_uid);

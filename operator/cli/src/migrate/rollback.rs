@@ -29,7 +29,9 @@ pub async fn run(migration: &mut Migration<'_, impl Clusters>) -> Result<()> {
             }
             Some(step @ Undo::DeleteTenant) => {
                 announce(began, step, "deleting the VirtualCluster");
-                Box::pin(tenant::delete(migration.host, &migration.journal, migration.waiter)).await.map(|()| Undo::Restore)
+                Box::pin(tenant::delete(migration.host, &migration.journal, migration.waiter))
+                    .await
+                    .map(|()| Undo::Restore)
             }
             Some(step @ Undo::Restore) => {
                 announce(began, step, "giving the source what was taken from it");

@@ -79,7 +79,9 @@ fn verdict(item: &Item, around: &Surroundings) -> Verdict {
     let mut backends = ["webhooks[].clientConfig.service.namespace", "spec.service.namespace"].into_iter();
     match kind {
         _ if around.excluded.contains(object.namespace()) => Verdict::Excluded,
-        "Namespace" if around.excluded.contains(object.name()) => Verdict::Lost("it is left out, with all that is in it"),
+        "Namespace" if around.excluded.contains(object.name()) => {
+            Verdict::Lost("it is left out, with all that is in it")
+        }
         _ if is_system(item) => Verdict::Recreated,
         "Pod" if !controller.is_empty() => Verdict::Recreated,
         "ReplicaSet" if controller == "Deployment" => Verdict::Recreated,
@@ -90,7 +92,9 @@ fn verdict(item: &Item, around: &Surroundings) -> Verdict {
         }
         _ if object.is_terminating() => Verdict::Lost("it is being deleted"),
         "Pod" if is_finished(object) => Verdict::Lost("it has finished, and would run again"),
-        "PersistentVolumeClaim" if controller == "Pod" => Verdict::Lost("it is an ephemeral volume, and goes with its pod"),
+        "PersistentVolumeClaim" if controller == "Pod" => {
+            Verdict::Lost("it is an ephemeral volume, and goes with its pod")
+        }
         "PersistentVolume" if object.text("status.phase") == "Bound" => Verdict::Recreated,
         "PersistentVolume" => Verdict::Lost("no PVC is bound to it"),
         "StorageClass" | "CSIDriver" | "VolumeAttributesClass" | "VolumeSnapshotClass" => {

@@ -51,7 +51,8 @@ pub async fn read(host: &Api, vcluster: Option<&Key>, options: &Options) -> Resu
         return release_values(release).with_context(|| format!("cannot read {}; give --values", SECRET.of(release)));
     }
     let address = SECRET.at(namespace, &format!("vc-config-{name}"));
-    let secret = host.get(&address).await?.with_context(|| format!("there is no Helm release or {address}; give --values"))?;
+    let secret =
+        host.get(&address).await?.with_context(|| format!("there is no Helm release or {address}; give --values"))?;
     let text = BASE64_STANDARD.decode(secret["data"]["config.yaml"].text(""))?;
     convert::parse(&text).with_context(|| format!("cannot read {address}; give --values"))
 }
@@ -75,7 +76,14 @@ fn routed_hostname(cluster: &Value, class: &Value) -> Option<String> {
     hostname.filter(|_| !matches!(cluster.text("spec.expose.type"), "" | "NodePort" | "LoadBalancer"))
 }
 
-pub async fn target(host: &Api, key: &Key, vcluster: Option<&Key>, settings: Value, minor: u32, options: &Options) -> Result<Target> {
+pub async fn target(
+    host: &Api,
+    key: &Key,
+    vcluster: Option<&Key>,
+    settings: Value,
+    minor: u32,
+    options: &Options,
+) -> Result<Target> {
     let mut converted = Converted::of(key.clone(), settings);
     converted.cluster.set("version", format!("1.{}", minor.max(OLDEST_MINOR)));
     if vcluster.is_none() && options.values.is_none() {

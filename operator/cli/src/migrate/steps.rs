@@ -97,7 +97,11 @@ impl<C: Clusters> Migration<'_, C> {
         let (host, waiter) = (self.host, self.waiter);
         if (Step::Import..=Step::Admission).contains(&step) {
             let is_paused = self.cluster().await?.is("spec.paused");
-            ensure!(is_paused, "someone has unpaused {}, so its workloads may run twice; roll back", self.journal.tenant());
+            ensure!(
+                is_paused,
+                "someone has unpaused {}, so its workloads may run twice; roll back",
+                self.journal.tenant()
+            );
         }
         match step {
             Step::Create => tenant::create(host, &self.journal, waiter).await,
@@ -113,7 +117,8 @@ impl<C: Clusters> Migration<'_, C> {
             }
             Step::Migrated => Ok(()),
             Step::Release => {
-                let warnings = all(self.journal.volumes.iter().map(|volume| volumes::restore_policy(host, volume))).await?;
+                let warnings =
+                    all(self.journal.volumes.iter().map(|volume| volumes::restore_policy(host, volume))).await?;
                 self.journal.warn(warnings.into_iter().flatten());
                 Ok(())
             }

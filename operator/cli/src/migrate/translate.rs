@@ -37,7 +37,8 @@ fn unset_all(object: &mut Value, parent: &str, fields: &[&str]) {
 pub fn blank(item: &Item) -> Value {
     let mut object = item.object.clone();
     object.set("metadata", item.object["metadata"].pick(&METADATA));
-    object.retain("metadata.finalizers", |name| !FOREIGN_FINALIZERS.iter().any(|start| name.text("").starts_with(start)));
+    object
+        .retain("metadata.finalizers", |name| !FOREIGN_FINALIZERS.iter().any(|start| name.text("").starts_with(start)));
     // Without the subresource, a custom resource's status is a field like any other.
     if item.has_own_status || !item.built_in_kind().is_empty() {
         object.unset("status");

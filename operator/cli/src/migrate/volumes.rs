@@ -44,7 +44,8 @@ pub async fn find(host: &Api, vcluster: &Key) -> Result<BTreeMap<Key, Volume>> {
         let pv = host.get(&PV.at("", claim.text("spec.volumeName"))).await?.unwrap_or_default();
         if pv.text("spec.claimRef.uid") == claim.uid() {
             let (original, policy) = (vcluster::original(&claim), pv.text(POLICY).to_owned());
-            let earlier = volumes.insert(original.clone(), Volume { claim: vcluster::saved(PVC, &claim).object, policy });
+            let earlier =
+                volumes.insert(original.clone(), Volume { claim: vcluster::saved(PVC, &claim).object, policy });
             ensure!(earlier.is_none(), "two PVCs on the host say that they are the copy of {original}");
         }
     }

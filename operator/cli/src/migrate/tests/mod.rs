@@ -51,7 +51,8 @@ fn assert_bound(world: &World, namespace: &str, policy: &str) {
 fn assert_migrated(world: &World, policy: &str) {
     assert_bound(world, id().as_str(), policy);
     assert!(world.host.get(&World::new_pod()).is_some() && !world.is_source_running());
-    let get = |resource: sublet_core::resource::Resource, name: &str| world.tenant.get(&resource.at("shop", name)).unwrap();
+    let get =
+        |resource: sublet_core::resource::Resource, name: &str| world.tenant.get(&resource.at("shop", name)).unwrap();
     let (secret, job) = (get(SECRET, "key"), get(JOB, "once"));
     assert_eq!(secret.text("data.key"), "c2VjcmV0");
     assert_eq!(secret.controller().unwrap().text("uid"), get(sublet_core::resource::DEPLOYMENT, "web").uid());
@@ -70,7 +71,8 @@ fn assert_as_before(world: &World) {
         STATEFUL_SET.at("team", "dev"),
         PVC.at("team", &host_name("a")),
     ] {
-        let [now, earlier] = [world, &before].map(|world| world.host.get(&address).unwrap().pick(&["spec", "metadata.labels"]));
+        let [now, earlier] =
+            [world, &before].map(|world| world.host.get(&address).unwrap().pick(&["spec", "metadata.labels"]));
         assert_eq!(now, earlier);
     }
     assert_eq!(world.host.get(&SERVICE.at("team", &host_name("web"))).unwrap().text("spec.clusterIP"), "10.96.9.9");
@@ -189,7 +191,9 @@ async fn a_rollback_keeps_a_newer_volume_and_a_virtualcluster_that_is_not_its_ow
     migrate(&world, "dev --apply").await.unwrap();
     world.host.put(&PVC.at(id().as_str(), "newer"), json!({"spec": {"volumeName": "newer"}}));
     let reference = json!({"namespace": id(), "name": "newer"});
-    world.host.put(&PV.at("", "newer"), json!({"spec": {"claimRef": reference, "persistentVolumeReclaimPolicy": "Delete"}}));
+    world
+        .host
+        .put(&PV.at("", "newer"), json!({"spec": {"claimRef": reference, "persistentVolumeReclaimPolicy": "Delete"}}));
     world.settle();
     migrate(&world, "dev --rollback").await.unwrap();
     assert_as_before(&world);

@@ -59,7 +59,8 @@ fn an_object_loses_what_its_cluster_gave_it_and_owners_that_stay_behind() {
     let labels = json!({"app": "a", "batch.kubernetes.io/controller-uid": "1"});
     let owners = json!([{"name": "kept", "uid": "1"}, {"name": "gone", "uid": "2"}]);
     let spec = json!({"selector": {}, "template": {"metadata": {"labels": labels}}});
-    let job = item(JOB, "a/job", json!({"metadata": {"uid": "3", "ownerReferences": owners}, "spec": spec, "status": {}}));
+    let job =
+        item(JOB, "a/job", json!({"metadata": {"uid": "3", "ownerReferences": owners}, "spec": spec, "status": {}}));
     let spec = json!({"suspend": true, "template": {"metadata": {"labels": {"app": "a"}}}});
     assert_eq!(blank(&job), job.address().object(json!({"spec": spec})));
     let patch = json!({"metadata": {"ownerReferences": [{"name": "kept", "uid": "9"}]}, "spec": {"suspend": false}});
@@ -70,7 +71,8 @@ fn an_object_loses_what_its_cluster_gave_it_and_owners_that_stay_behind() {
 
 #[test]
 fn a_vclusters_kubeconfig_is_never_read() {
-    let [pem, config] = ["-----BEGIN X-----", "users: [{user: {exec: {command: planted}}}]"].map(|text| BASE64_STANDARD.encode(text));
+    let [pem, config] =
+        ["-----BEGIN X-----", "users: [{user: {exec: {command: planted}}}]"].map(|text| BASE64_STANDARD.encode(text));
     let mut secret = json!({"data": {"config": config}});
     assert!(vcluster_credentials(&secret).is_err());
     for entry in ["certificate-authority", "client-certificate", "client-key"] {
@@ -93,7 +95,11 @@ async fn pods_are_admitted_again_for_a_mutating_webhook_unless_they_serve_it() {
     for (resource, left) in [("secrets", &["app", "injector", "job"][..]), ("pods", &["injector", "job"])] {
         let to = json!({"service": {"namespace": "a", "name": "hook"}});
         let late = [
-            item(MUTATING_WEBHOOKS, "hook", json!({"webhooks": [{"clientConfig": to, "rules": [{"resources": [resource]}]}]})),
+            item(
+                MUTATING_WEBHOOKS,
+                "hook",
+                json!({"webhooks": [{"clientConfig": to, "rules": [{"resources": [resource]}]}]}),
+            ),
             item(SERVICE, "a/hook", json!({"spec": {"selector": {"app": "injector"}}})),
         ];
         importer.readmit_pods(&late).await.unwrap();

@@ -70,7 +70,12 @@ impl Clusters for World {
 
 impl World {
     pub fn new(seed: u64) -> Self {
-        let state = State { random: Xoshiro256PlusPlus::seed_from_u64(seed), writes_left: None, settled: 0, violations: Vec::new() };
+        let state = State {
+            random: Xoshiro256PlusPlus::seed_from_u64(seed),
+            writes_left: None,
+            settled: 0,
+            violations: Vec::new(),
+        };
         let [host, source, tenant] = [(); 3].map(|()| FakeApi::default());
         let world = Self { host, source, tenant, state: Arc::new(Mutex::new(state)) };
         world.fill();
@@ -79,7 +84,8 @@ impl World {
     }
 
     pub fn set_values(&self, text: &str) {
-        self.host.put(&SECRET.at("team", "vc-config-dev"), json!({"data": {"config.yaml": BASE64_STANDARD.encode(text)}}));
+        self.host
+            .put(&SECRET.at("team", "vc-config-dev"), json!({"data": {"config.yaml": BASE64_STANDARD.encode(text)}}));
     }
 
     fn fill(&self) {
@@ -100,7 +106,10 @@ impl World {
             source.put(&NAMESPACE.at("", name), json!({}));
         }
         let owned = |uid: &str, kind: &str| json!([{"kind": kind, "name": "web", "uid": uid, "controller": true}]);
-        source.put(&DEPLOYMENT.at("shop", "web"), json!({"metadata": {"uid": "web"}, "spec": {"template": {"spec": {}}}}));
+        source.put(
+            &DEPLOYMENT.at("shop", "web"),
+            json!({"metadata": {"uid": "web"}, "spec": {"template": {"spec": {}}}}),
+        );
         let metadata = json!({"ownerReferences": owned("web", "Deployment")});
         source.put(&SECRET.at("shop", "key"), json!({"metadata": metadata, "data": {"key": "c2VjcmV0"}}));
         let done = json!({"succeeded": 1, "conditions": [{"type": "Complete", "status": "True"}]});
@@ -109,7 +118,11 @@ impl World {
         host.put(&POD.at("team", &host_name("web-1")), json!({"metadata": {"finalizers": [HOLD]}}));
         both(SERVICE, "web", json!({"spec": {"clusterIP": "10.96.9.9", "selector": {"app": "web"}}}));
         for name in VOLUMES {
-            both(PVC, name, json!({"spec": {"volumeName": name, "storageClassName": "fast"}, "status": {"phase": "Bound"}}));
+            both(
+                PVC,
+                name,
+                json!({"spec": {"volumeName": name, "storageClassName": "fast"}, "status": {"phase": "Bound"}}),
+            );
             let claim = PVC.at("team", &host_name(name));
             host.put(&claim, json!({"metadata": {"uid": name, "finalizers": [HOLD]}}));
             let reference = json!({"namespace": "team", "name": claim.key.name, "uid": name});
@@ -205,7 +218,8 @@ impl World {
 
     fn check(&self) {
         let has = |address: &Address| self.host.get(address).is_some();
-        let is_kept = |name: &str| self.host.get(&PVC.at("team", &host_name(name))).is_some_and(|pvc| !pvc.is_terminating());
+        let is_kept =
+            |name: &str| self.host.get(&PVC.at("team", &host_name(name))).is_some_and(|pvc| !pvc.is_terminating());
         let faults = [
             (has(&Self::new_pod()) && has(&POD.at("team", &host_name("web-1"))), "a workload runs twice"),
             (has(&Self::new_pod()) && self.is_source_running(), "both control planes run workloads"),
@@ -222,7 +236,10 @@ impl World {
             let claim = self.host.get(&PVC.at(reference.text("namespace"), reference.text("name")));
             match claim.filter(|claim| ["", claim.uid()].contains(&reference.text("uid"))) {
                 Some(claim) => {
-                    self.host.put(&address, json!({"spec": {"claimRef": {"uid": claim.uid()}}, "status": {"phase": "Bound"}}));
+                    self.host.put(
+                        &address,
+                        json!({"spec": {"claimRef": {"uid": claim.uid()}}, "status": {"phase": "Bound"}}),
+                    );
                     self.host.put(&PVC.of(&claim), json!({"status": {"phase": "Bound"}}));
                 }
                 None if !reference.has("uid") => self.host.put(&address, json!({"status": {"phase": "Available"}})),

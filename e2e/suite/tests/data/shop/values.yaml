@@ -1,0 +1,5 @@
+volumes: 2
+password: first
+# Those that the host has allocated.
+clusterIP: null
+nodePort: null

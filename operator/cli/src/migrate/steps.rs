@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use sublet_core::json::Json;
 use sublet_core::names::TenantId;
-use sublet_core::resource::{Key, NAMESPACE, POD, PVC, SERVICE};
-use sublet_runtime::api::Api;
+use sublet_core::resource::{JOB, Key, NAMESPACE, POD, PVC, SERVICE};
+use sublet_runtime::api::{Api, Filter};
 use tokio::time::Instant;
 
 use super::clusters::Clusters;
@@ -138,7 +138,7 @@ impl<C: Clusters> Migration<'_, C> {
     fn record(&mut self, importer: Importer<'_>) -> Result<()> {
         ensure!(
             importer.refused.is_empty() || self.skips_refused,
-            "the tenant refuses these. Remove the cause, or go on without them with --skip-refused:\n  {}",
+            "the tenant refuses these. Go on without them with --skip-refused, or roll back and remove the cause:\n  {}",
             importer.refused.join("\n  ")
         );
         self.journal.uids = importer.uids;
@@ -189,8 +189,27 @@ impl<C: Clusters> Migration<'_, C> {
         Ok(refusal.map(|refusal| format!("the copy of {}: {refusal}", item.address())))
     }
 
+    /// A read-only source still writes status, and a Job that has finished since it was read must not run again.
+    async fn read_jobs_again(&mut self) -> Result<()> {
+        let Some(control_plane) = &self.journal.control_plane else { return Ok(()) };
+        let is_stopping =
+            self.host.get(&control_plane.address()).await?.unwrap_or_default().int("spec.replicas") == Some(0);
+        if is_stopping || !self.journal.late.iter().any(|item| item.is(JOB)) {
+            return Ok(());
+        }
+        let source = self.clusters.source(false).await?;
+        let jobs = source.api.list(JOB, "", Filter::ALL).await?;
+        for item in &mut self.journal.late {
+            if let Some(job) = jobs.iter().find(|job| job.uid() == item.object.uid()) {
+                item.object.set("status", job["status"].clone());
+            }
+        }
+        self.store.save(&self.journal).await
+    }
+
     /// Notes what the vcluster has on the host, once it can no longer change that.
     async fn stop_source(&mut self) -> Result<()> {
+        self.read_jobs_again().await?;
         let Some(control_plane) = &self.journal.control_plane else { return Ok(()) };
         let (host, key) = (self.host, Key::of(&control_plane.object));
         vcluster::stop(host, control_plane, self.waiter).await?;

@@ -186,6 +186,19 @@ async fn a_refusal_stops_the_migration_while_the_workloads_still_run() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_job_that_finishes_after_it_was_read_does_not_run_again() {
+    let (world, job) = (World::new(0), JOB.at("shop", "late"));
+    world.source.put(&job, json!({"spec": {"template": {"spec": {}}}}));
+    world.host.refuse("PATCH", "statefulsets/dev", 401, "not yet");
+    assert!(refusal(&world, "dev --apply").await.contains("not yet"));
+    assert!(world.tenant.get(&job).unwrap().is("spec.suspend"));
+    world.host.allow_all();
+    world.source.put(&job, json!({"status": {"conditions": [{"type": "Complete", "status": "True"}]}}));
+    migrate(&world, "dev --apply").await.unwrap();
+    assert!(world.tenant.get(&job).unwrap().is_condition_true("Complete"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_rollback_keeps_a_newer_volume_and_a_virtualcluster_that_is_not_its_own() {
     let world = World::new(0);
     migrate(&world, "dev --apply").await.unwrap();

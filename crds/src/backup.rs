@@ -67,6 +67,9 @@ pub struct VirtualClusterBackupStatus {
     pub store: Option<String>,
     /// What the backup does not include.
     pub not_included: Option<String>,
+    /// Each PVC that the VirtualCluster's `backups.volumes` picks.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<crate::VolumeBackupStatus>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -83,6 +86,9 @@ pub struct Backups {
     /// How many scheduled backups to keep. Older ones are deleted, with their files. Default: the class's, or 7.
     #[schemars(range(min = 1, max = 1000))]
     pub keep: Option<u32>,
+    /// Saves the data in the tenant's PVCs too. Default: the class's, or only objects are saved.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<crate::BackupVolumes>,
     /// Replaces all of the tenant's objects, once. To ask again for what was restored, refused or has failed, remove
     /// `restore` and add it. Default: none.
     pub restore: Option<BackupRestore>,
@@ -134,6 +140,13 @@ pub struct BackupRestore {
     /// Does not save the present objects first, so this restore cannot be undone. Default: false.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub skip_save: Option<bool>,
+    /// Restores only objects, even if the backup has the data of volumes. Default: false.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub skip_volumes: Option<bool>,
+    /// For each StorageClass in the backup, the host's that its new volumes get. Default: the one of the same name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 64))]
+    pub storage_classes: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

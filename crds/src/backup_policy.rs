@@ -22,6 +22,10 @@ pub struct BackupPolicy {
     /// How many backups to keep, for tenants that do not say. Default: 7.
     #[schemars(range(min = 1, max = 1000))]
     pub keep: Option<u32>,
+    /// For tenants that do not say which volumes to save. If backups are required, a tenant keeps only its hooks and
+    /// resources. Default: none are saved.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<crate::BackupVolumes>,
     /// Refuses a tenant's own settings in place of these. Default: false.
     pub required: bool,
     /// Lets tenants restore the backups of others from this destination. Default: none may.

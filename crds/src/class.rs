@@ -94,6 +94,9 @@ pub struct Images {
     pub etcd: Option<String>,
     /// With its tag, for every tenant whatever its version. Default: the catalogue's.
     pub dns: Option<String>,
+    /// With its tag, for backups of volumes. It needs `sh` and `restic`. Default: `docker.io/restic/restic:0.18.1`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restic: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

@@ -3,6 +3,7 @@
 mod access;
 mod backup;
 mod backup_policy;
+mod backup_volumes;
 mod bounds;
 mod class;
 mod cluster;
@@ -25,6 +26,7 @@ mod volumes;
 pub use access::*;
 pub use backup::*;
 pub use backup_policy::*;
+pub use backup_volumes::*;
 pub use bounds::*;
 pub use class::*;
 pub use cluster::*;

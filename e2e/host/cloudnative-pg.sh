@@ -23,24 +23,13 @@ unpack_postgresql() (
   mv root "$1"
 )
 
-# Prints the operator's release manifest, and on the next line the image of PostgreSQL.
-cmd_load-cloudnative-pg() (
-  local module=github.com/cloudnative-pg/cloudnative-pg root=$PROGRAMS/postgresql version manager image program
-  local bin programs=()
-  require_up
-  build_programs cloudnative-pg
+# Prints the image's name.
+load_postgresql() (
+  local root=$PROGRAMS/postgresql image program bin programs=()
   [[ -d $root ]] || unpack_postgresql "$root"
   trees=$(mktemp -d)
   trap 'rm -rf "$trees"' EXIT
-
-  # The layout of its Dockerfile, by which the operator finds the architectures that it has a program for.
-  version=$(required_version cloudnative-pg "$module")
-  manager=operator/manager_$(architecture)
-  mkdir -p "$trees"/{operator,postgresql/{etc,usr/local/bin}}
-  ln -s "$manager" "$trees/operator/manager"
-  cmd_image "$trees/operator.tar" "ghcr.io/cloudnative-pg/cloudnative-pg:$version" --distroless --user 65532:65532 \
-    --tree "$trees/operator" "$PROGRAMS/cloudnative-pg/bin/manager:/$manager" --entrypoint /manager
-
+  mkdir -p "$trees"/postgresql/{etc,usr/local/bin}
   # The operator runs PostgreSQL as the user 26, and reads its version from the tag.
   printf '%s\n' root:x:0:0::/:/bin/sh postgres:x:26:26::/var/lib/postgresql:/bin/sh >"$trees/postgresql/etc/passwd"
   printf '%s\n' root:x:0: postgres:x:26: >"$trees/postgresql/etc/group"
@@ -52,10 +41,29 @@ cmd_load-cloudnative-pg() (
   image=sublet.test/postgresql:$("$bin/postgres" --version | cut -d ' ' -f 3)
   cmd_image "$trees/postgresql.tar" "$image" --busybox --user 26 --tree "$root" --tree "$trees/postgresql" \
     "${programs[@]}"
+  load_everywhere "$trees/postgresql.tar"
+  echo "$image"
+)
+
+# Prints the operator's release manifest, and on the next line the image of PostgreSQL.
+cmd_load-cloudnative-pg() (
+  local module=github.com/cloudnative-pg/cloudnative-pg version manager
+  require_up
+  build_programs cloudnative-pg
+  trees=$(mktemp -d)
+  trap 'rm -rf "$trees"' EXIT
+
+  # The layout of its Dockerfile, by which the operator finds the architectures that it has a program for.
+  version=$(required_version cloudnative-pg "$module")
+  manager=operator/manager_$(architecture)
+  mkdir "$trees/operator"
+  ln -s "$manager" "$trees/operator/manager"
+  cmd_image "$trees/operator.tar" "ghcr.io/cloudnative-pg/cloudnative-pg:$version" --distroless --user 65532:65532 \
+    --tree "$trees/operator" "$PROGRAMS/cloudnative-pg/bin/manager:/$manager" --entrypoint /manager
   load_everywhere "$trees"/*.tar
 
   require_go
   in_module cloudnative-pg mod download "$module"
   echo "$(in_module cloudnative-pg list -m -f '{{.Dir}}' "$module")/releases/cnpg-$version.yaml"
-  echo "$image"
+  load_postgresql
 )

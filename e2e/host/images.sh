@@ -80,8 +80,6 @@ cmd_extras() {
     [[ -x $prefix/bin/$program ]] || conda_install "$prefix" "$program"
     cached "sublet.test/$program:dev" --entrypoint "/$program" "$prefix/bin/$program:/$program"
   done
-  prefix=$TOOLS/extras/rclone
-  [[ -x $prefix/bin/rclone ]] || conda_install "$prefix" rclone
-  cached sublet.test/rclone:dev --busybox "$prefix/bin/rclone:/rclone"
+  backup_images
   load_everywhere "${archives[@]}"
 }

@@ -8,6 +8,10 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, delete]}
   # A restore marks the snapshots that it must not cause to be deleted.
   - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [list, patch]}
+  # A backup of volumes takes snapshots of its own, and reads what its Jobs report.
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, create, delete]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
 ---
 {{ include "sublet.bindOperator" (list $ "sublet-backups") }}
 ---

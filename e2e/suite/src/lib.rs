@@ -1,6 +1,7 @@
 //! The harness of the end-to-end tests, the drain demo and the benchmark.
 
 pub mod bench;
+pub mod bucket;
 pub mod chaos;
 mod cluster;
 pub mod conformance;

@@ -12,7 +12,7 @@ use crate::{demo, install};
 
 const MINORS: [&str; 5] = ["1.33", "1.34", "1.35", "1.36", "1.37"];
 /// Each has a command `load-NAME` of the local host, and a scenario of its name.
-const PROGRAMS: [&str; 9] = [
+const PROGRAMS: [&str; 10] = [
     "cloudnative-pg",
     "dra-example-driver",
     "flux",
@@ -22,6 +22,7 @@ const PROGRAMS: [&str; 9] = [
     "kueue",
     "metrics-server",
     "migrate",
+    "restic",
 ];
 /// The parallel tests of what differs between minor versions. The trial includes a backup and a restore.
 const TESTS: [&str; 4] = ["trial::", "newer_fields::", "versions::", "streams::every_stream"];
@@ -60,7 +61,8 @@ pub fn run(workspace: &Workspace, Arguments { minors, suite }: Arguments) -> Res
             let (host, programs) = deploy(workspace, Choice::default())?;
             each(&names, |name| {
                 let loaded = workspace.local_host(&format!("load-{name}")).read()?;
-                host.command(programs.get("scenario")?).args([name, &loaded]).run()
+                host.command(programs.get("scenario")?).args([name, &loaded]).run()?;
+                if name == "restic" { recover_on_a_new_host(workspace) } else { Ok(()) }
             })
         }
         None => each(&minors, |minor| run_on(workspace, minor)),
@@ -73,6 +75,13 @@ fn deploy(workspace: &Workspace, choice: Choice) -> Result<(Host<'_>, Executable
     let programs = workspace.programs(Profile::DEV)?;
     install::deploy(&host, &programs)?;
     Ok((host, programs))
+}
+
+fn recover_on_a_new_host(workspace: &Workspace) -> Result<()> {
+    workspace.local_host("down").run()?;
+    let (host, programs) = deploy(workspace, Choice::default())?;
+    workspace.local_host("load-restic").read()?;
+    host.command(programs.get("scenario")?).arg("restic-recovery").run()
 }
 
 /// A failure does not stop the others.

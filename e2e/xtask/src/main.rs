@@ -117,6 +117,9 @@ fn bench(workspace: &Workspace, arguments: &[OsString]) -> Result<()> {
     host.start()?;
     let programs = workspace.programs(Profile::DEV)?.overridden_by(workspace.release_sublet()?);
     install::deploy(&host, &programs)?;
+    if arguments.iter().any(|argument| argument == "volumes") {
+        workspace.local_host("load-restic").read()?;
+    }
     step("Measuring");
     host.command(programs.get("scenario")?).arg("bench").args(arguments).current_dir(&workspace.root).run()
 }

@@ -57,7 +57,7 @@ fn decrypt_within(work_factor: u8, key: &str, mut file: impl Read, snapshot: &mu
         _ => WRONG_KEY.into(),
     })?);
     let mut first_line = Vec::new();
-    content.by_ref().take(1 << 16).read_until(b'\n', &mut first_line).map_err(on_read)?;
+    content.by_ref().take(1 << 20).read_until(b'\n', &mut first_line).map_err(on_read)?;
     std::io::copy(&mut content, snapshot).map_err(on_read)?;
     Ok(first_line.trim_ascii_end().to_vec())
 }

@@ -10,11 +10,14 @@ mod member;
 mod namespace;
 mod prefix;
 mod relay;
+mod repository;
 mod retention;
 mod steps;
 mod storage;
 mod task;
+mod volumes;
 
 pub use steps::run;
 pub use storage::secret_variables;
 pub use task::*;
+pub use volumes::{Access, Greeting, Owner, REPOSITORY_PORT, SESSION_VARIABLES, SavedVolume, Serve};

@@ -28,7 +28,8 @@ use crate::task::{
     MEMBER, NamespaceRestore, Origin, Outcome, Payload, Prefix, PrefixStep, RESTORED, SCRATCH, SNAPSHOT, STAGING,
     STORE_KEY, Step, TIMEOUT, Task,
 };
-use crate::{archive, member, namespace, relay, retention, storage};
+use crate::volumes::{self, Access, Serve};
+use crate::{archive, member, namespace, relay, repository, retention, storage};
 
 /// The part size of a multipart upload.
 const PART_SIZE: usize = 8 << 20;
@@ -48,7 +49,11 @@ struct Manifest {
 
 /// Carries out a task that is given as JSON.
 pub async fn run(task: &str) -> Result<()> {
-    let result = carry_out(&serde_json::from_str(task)?).await;
+    let mut result = Box::pin(carry_out(&serde_json::from_str(task)?)).await;
+    if let Ok(outcome) = &mut result {
+        // Their list would not fit in a termination message.
+        outcome.volumes = outcome.origin.volumes.take().unwrap_or_default().len();
+    }
     let message = match &result {
         Ok(outcome) => serde_json::to_string(outcome)?,
         Err(error) => format!("{error:#}"),
@@ -74,6 +79,12 @@ async fn carry_out(task: &Task) -> Result<Outcome> {
             delete_expired(task, expire, outcome).await
         }
         Step::External { etcd, step } => Box::pin(carry_out_external(task, etcd, step)).await,
+        Step::Serve(Serve { cluster, access, .. }) => {
+            let own = Origin { cluster: cluster.clone(), ..Origin::default() };
+            let origin = if *access == Access::Read { read(task, io::sink()).await?.0.origin } else { own };
+            repository::serve(storage::of(task)?, &storage::key(task)?, &task.file, *access, origin).await?;
+            Ok(Outcome::default())
+        }
         Step::Verify => Ok(read(task, io::sink()).await?.0),
         Step::Fetch { volume, checksum } => fetch(task, Path::new(volume), checksum).await,
         Step::Swap { volume } => swap(Path::new(volume)).map(|()| Outcome::default()),
@@ -106,7 +117,8 @@ async fn restore_namespace(task: &Task, restore: &NamespaceRestore) -> Result<Ou
     ensure!(restore.checksum.as_ref().is_none_or(|checksum| *checksum == outcome.checksum), CHANGED);
     let (authority, certificate) = (variable(API_AUTHORITY)?, variable(API_CERTIFICATE)?);
     let credentials = Credentials { authority, certificate, key: variable(API_KEY)? };
-    let filled = std::collections::BTreeSet::new();
+    let theirs = outcome.origin.volumes.iter().flatten().filter(|volume| volume.namespace == restore.from);
+    let filled = theirs.map(|volume| volume.name.clone()).collect();
     namespace::restore(restore, &credentials, namespace::Opened { path: &path, outcome, key, filled }).await
 }
 
@@ -198,6 +210,12 @@ async fn delete_expired(task: &Task, files: &[String], mut outcome: Outcome) -> 
             Err(error) => outcome.warning = format!("{:.500}", format!("cannot delete {file}: {error}")),
         }
     }
+    if outcome.origin.volumes.is_some() {
+        match repository::forget(storage, &storage::key(task)?, &outcome).await {
+            Ok(forgot) => outcome.needs_prune = forgot,
+            Err(error) => outcome.warning = format!("{:.500}", format!("cannot forget expired volumes: {error}")),
+        }
+    }
     Ok(outcome)
 }
 
@@ -248,13 +266,14 @@ fn receive(mut snapshot: Snapshot, file: &mut dyn Write) -> Result<()> {
 /// The file appears whole or not at all.
 async fn save(
     task: &Task,
-    origin: Origin,
+    mut origin: Origin,
     payload: Payload,
     write_payload: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
 ) -> Result<Outcome> {
+    let (key, storage, file) = (storage::key(task)?, storage::of(task)?, task.file.as_str());
+    origin.repository = origin.volumes.is_some().then(|| volumes::folder(&key, &origin.cluster));
     let manifest =
         serde_json::to_string(&Manifest { origin: origin.clone(), encryption_key: variable(STORE_KEY)?, payload })?;
-    let (key, storage, file) = (storage::key(task)?, storage::of(task)?, task.file.as_str());
     let mut upload = BufWriter::with_capacity(storage, file.into(), PART_SIZE).with_max_concurrency(1);
     spawn_blocking(move || {
         let (runtime, mut checksum, mut outcome) = (Handle::current(), Sha256::new(), Outcome::default());

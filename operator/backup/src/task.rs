@@ -12,6 +12,7 @@ use sublet_core::names::hash;
 use sublet_crds::BackupDestination;
 
 use crate::archive;
+use crate::volumes::{SavedVolume, Serve};
 
 /// The variable with the user's key to the files.
 pub const BACKUP_KEY: &str = "SUBLET_BACKUP_KEY";
@@ -109,6 +110,8 @@ pub enum Step {
     SaveOffered { from: IpAddr, origin: Origin },
     /// Creates one namespace of the file in the running tenant. It is not to be repeated.
     Namespace(NamespaceRestore),
+    /// Serves restic the tenant's repository, and does not end.
+    Serve(Serve),
     /// For a tenant in an external etcd.
     External { etcd: Prefix, step: PrefixStep },
 }
@@ -175,6 +178,12 @@ pub struct Origin {
     /// The minor version of its etcd 3. Files from before it was recorded lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub etcd_minor: Option<u32>,
+    /// The PVCs whose data is in the repository. An outcome has only their number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<Vec<SavedVolume>>,
+    /// The folder of restic's repository, beside the file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
 }
 
 /// Whoever can see the pod can read this.
@@ -191,6 +200,10 @@ pub struct Outcome {
     /// The files that were deleted.
     pub expired: Vec<String>,
     pub warning: String,
+    /// How many volumes the file has.
+    pub volumes: usize,
+    /// Whether snapshots were forgotten, whose data still takes space.
+    pub needs_prune: bool,
     /// The key to the Secrets in the snapshot, encrypted with the tenant's previous key.
     sealed_key: String,
     key_hash: String,

@@ -55,6 +55,12 @@ pub struct Restore {
     /// Do not save the present objects first, so that this cannot be undone
     #[arg(long)]
     skip_save: bool,
+    /// Restore only objects, even if the backup has the data of volumes
+    #[arg(long, conflicts_with = "only_namespace")]
+    skip_volumes: bool,
+    /// Give the volumes of the backup's StorageClass OLD this host's NEW. It can be repeated
+    #[arg(long, value_name = "OLD=NEW", value_parser = pair, conflicts_with = "skip_volumes")]
+    storage_class: Vec<(String, String)>,
     /// Restore only this namespace of the tenant, which keeps running. The namespace must not exist
     #[arg(long, value_name = "NAME", conflicts_with_all = ["from_member", "undo", "skip_save"])]
     only_namespace: Option<String>,
@@ -63,6 +69,10 @@ pub struct Restore {
     as_name: Option<String>,
     #[command(flatten)]
     timeout: Timeout,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(old, new)| (old.to_owned(), new.to_owned())).ok_or("expected OLD=NEW")
 }
 
 pub fn saved(backup: &Value) -> Result<Step> {
@@ -132,6 +142,10 @@ async fn request(host: &Host, arguments: &Restore) -> Result<Value> {
         json!({"file": arguments.file, "fromMember": arguments.from_member, "undo": arguments.undo.then_some(true)})
     };
     request["skipSave"] = json!(arguments.skip_save.then_some(true));
+    request["skipVolumes"] = json!(arguments.skip_volumes.then_some(true));
+    for (old, new) in &arguments.storage_class {
+        request["storageClasses"][old.as_str()] = json!(new);
+    }
     Ok(without_nulls(request))
 }
 

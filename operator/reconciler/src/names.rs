@@ -11,6 +11,7 @@ pub const SYNCER: &str = "syncer";
 pub const WORKLOADS: &str = "workloads";
 pub const PLUGIN: &str = "plugin";
 pub const BACKUP: &str = "backup";
+pub const VOLUMES: &str = "volumes";
 pub const SHARING: &str = "sharing";
 pub const ARGOCD: &str = "argocd";
 pub const LOGS: &str = "logs";

@@ -36,6 +36,9 @@ pub struct RestoreRecord {
     /// What the last restore replaced. It stays when the spec no longer names that restore.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub saved: Option<Saved>,
+    /// How many volumes the last restore put in place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<usize>,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -61,6 +64,9 @@ pub struct RestoreAttempt {
     /// Identifies the volume that the first member had when the stage began.
     #[serde(default)]
     pub first_volume: String,
+    /// How many filled volumes are put in place after the swap.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<usize>,
     /// Where the old data is saved, or is going to be.
     pub saved: Option<Saved>,
 }

@@ -107,6 +107,9 @@ figures! {
         RESTORE_MEMORY "A restore's memory, at ten times the objects" "MiB" Goal::TimesAtMost(1.25);
     "migrate":
         CUT_OVER "Cut-over of 10 PVCs, from a stand-in for vcluster" "s" Goal::AtMost(60.0);
+    "volumes":
+        VOLUME_BACKUP "Backup of a tenant with 2 GiB in a volume" "s" Goal::TimesAtMost(1.3),
+        VOLUME_CHANGE "A second one, with 1% changed, adds" "MiB" Goal::TimesAtMost(0.1);
     "takeover":
         TAKEOVER_STOP "A standby syncs after the leader stops" "s" Goal::AtMost(2.0),
         TAKEOVER_CRASH "A standby syncs after the leader crashes" "s" Goal::AtMost(15.0);

@@ -20,6 +20,7 @@ mod scrapes;
 mod stage;
 mod start;
 mod takeover;
+mod volumes;
 mod wake;
 mod watch;
 
@@ -40,7 +41,7 @@ const RUN_LIMIT: Duration = Duration::from_mins(4);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The parts to run. Default: all but `migrate`, `takeover`, `crowd`, `fleet`, `sleepers` and `cycles`.
+    /// The parts to run. Default: all but `migrate`, `volumes`, `takeover`, `crowd`, `fleet`, `sleepers` and `cycles`.
     #[arg(value_enum)]
     parts: Vec<Part>,
     /// How often each figure is measured.
@@ -80,6 +81,7 @@ enum Part {
     Noisy,
     Flat,
     Migrate,
+    Volumes,
     Takeover,
     Crowd,
     Fleet,
@@ -104,7 +106,10 @@ impl Arguments {
 
 impl Part {
     fn is_long(self) -> bool {
-        matches!(self, Self::Migrate | Self::Takeover | Self::Crowd | Self::Fleet | Self::Sleepers | Self::Cycles)
+        matches!(
+            self,
+            Self::Migrate | Self::Volumes | Self::Takeover | Self::Crowd | Self::Fleet | Self::Sleepers | Self::Cycles
+        )
     }
 
     fn measure<'a>(
@@ -124,6 +129,7 @@ impl Part {
             (Self::Scrapes, _) => scrapes::measure(stage).boxed_local(),
             (Self::Noisy, _) => noisy::measure(stage).boxed_local(),
             (Self::Flat, _) => flat::measure(stage, 5 * count).boxed_local(),
+            (Self::Volumes, _) => volumes::measure(stage).boxed_local(),
             (Self::Wake, _) => wake::measure(stage).boxed_local(),
             (Self::Migrate, _) => migrate::measure(stage).boxed_local(),
             (Self::Takeover, _) => takeover::measure(stage).boxed_local(),
@@ -191,7 +197,8 @@ mod tests {
     #[test]
     fn parts_run_once_and_in_their_own_order() {
         assert_eq!(
-            [chosen("bench").unwrap(), chosen("bench cycles sleepers fleet crowd takeover migrate").unwrap()].concat(),
+            [chosen("bench").unwrap(), chosen("bench cycles sleepers fleet crowd takeover volumes migrate").unwrap()]
+                .concat(),
             Part::value_variants()
         );
         assert_eq!(chosen("bench pods idle pods").unwrap(), [Part::Idle, Part::Pods]);

@@ -27,6 +27,10 @@ enum Scenario {
     MetricsServer { loaded: String },
     /// Kills `sublet migrate` in each of its steps, against a stand-in for vcluster.
     Migrate { loaded: String },
+    /// Backs up PostgreSQL with its volumes, restores it in every way, and deletes it.
+    Restic { loaded: String },
+    /// Restores what `restic` has deleted, on any local host.
+    ResticRecovery,
     /// Runs virtual-kubelet in a tenant, as a node of the tenant's own.
     VirtualKubelet { loaded: String },
     /// Has an OpenTelemetry Collector read the container logs in each of two tenants on one node.
@@ -53,6 +57,8 @@ async fn main() -> Result<()> {
         Scenario::Flux { loaded } => Box::pin(programs::flux::run(&loaded)).await,
         Scenario::MetricsServer { loaded } => Box::pin(programs::metrics_server::run(&loaded)).await,
         Scenario::Migrate { loaded } => Box::pin(programs::migrate::run(&loaded)).await,
+        Scenario::Restic { loaded } => Box::pin(programs::restic::run(&loaded)).await,
+        Scenario::ResticRecovery => Box::pin(programs::restic::recover()).await,
         Scenario::VirtualKubelet { loaded } => Box::pin(programs::virtual_kubelet::run(&loaded)).await,
         Scenario::Opentelemetry { loaded } => Box::pin(programs::opentelemetry::run(&loaded)).await,
         Scenario::Upgrades { first, later } => Box::pin(upgrades::run(&first, &later)).await,

@@ -8,6 +8,7 @@ pub mod kube_state_metrics;
 pub mod kueue;
 pub mod metrics_server;
 pub mod migrate;
+pub mod restic;
 pub mod vcluster;
 pub mod virtual_kubelet;
 

@@ -64,3 +64,4 @@ mod tokens;
 mod trial;
 mod trust_bundles;
 mod versions;
+mod volume_backups;

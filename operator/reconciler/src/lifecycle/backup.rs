@@ -18,6 +18,7 @@ use sublet_crds::{Conditions, VirtualClusterBackup as Backup, VirtualClusterBack
 
 use super::backup_job::{self, JobState};
 use super::encryption::is_rotating;
+use super::volume_data::{self, Progress};
 use crate::condition::{CONTROL_PLANE_READY, Condition, READY, STALLED};
 use crate::decision::Decision;
 use crate::history::ReadError;
@@ -38,6 +39,10 @@ const EXPIRED_AT_ONCE: usize = 10;
 const NOT_INCLUDED: &str = "The data in the tenant's volumes and volume snapshots, the VirtualCluster and its class, \
                             and the tenant's CAs and token signing key.";
 
+const NOT_INCLUDED_WITH_VOLUMES: &str = "The data in the volumes that status.volumes does not list as Completed and in \
+                                         volume snapshots, the VirtualCluster and its class, and the tenant's CAs and \
+                                         token signing key.";
+
 pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, ReadError> {
     let mut decision = Decision::default();
     let mut backups: Vec<Backup> = observed.list().filter(|backup: &Backup| !backup.is_terminating()).collect();
@@ -48,7 +53,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
         decision.conditions.push(summary(&backups, problem));
     }
     let mut open: Vec<_> = backups.iter().filter(|backup| !is_finished(backup)).collect();
-    open.sort_by_key(|backup| !backup_job::exists(observed, &job_key(config, backup)));
+    open.sort_by_key(|backup| !has_begun(config, observed, backup));
     for backup in open.iter().skip(1) {
         let waiting = Reason::Waiting.because("an earlier backup goes first");
         decision.write(observed, report(observed, backup, waiting, default()));
@@ -57,6 +62,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
         let writes = take(&mut decision, config, observed, first, &backups)?;
         decision.write(observed, writes);
     }
+    volume_data::tidy(&mut decision, observed, open.first().map(|first| first.uid()));
     // A Job stays until its backup's status has its result.
     backup_job::prune(&mut decision, observed, &[VERB], open.first().map(|first| job_key(config, first)).as_ref());
     Ok(decision)
@@ -74,7 +80,11 @@ pub fn while_stalled(observed: &Observed<'_>) -> Result<Decision, ReadError> {
 /// Whether a Job is reading etcd's data, or is about to.
 pub fn is_running(config: &Config<'_>, observed: &Observed<'_>) -> bool {
     let mut open = observed.list().filter(|backup: &Backup| !is_finished(backup) && !backup.is_terminating());
-    open.any(|backup| obstacle(observed).is_none() || backup_job::exists(observed, &job_key(config, &backup)))
+    open.any(|backup| obstacle(observed).is_none() || has_begun(config, observed, &backup))
+}
+
+fn has_begun(config: &Config<'_>, observed: &Observed<'_>, backup: &Backup) -> bool {
+    backup_job::exists(observed, &job_key(config, backup)) || volume_data::is_started(observed, backup.uid())
 }
 
 fn is_finished(backup: &Backup) -> bool {
@@ -202,7 +212,7 @@ fn take(
             Err(why) => return only(Reason::Failed, &why),
         };
     let (is_new, is_in_folder) = (!backup_job::exists(observed, &key), place.folder.is_some());
-    if let Some(why) = obstacle(observed).filter(|_| is_new) {
+    if let Some(why) = obstacle(observed).filter(|_| !has_begun(config, observed, backup)) {
         return only(Reason::Waiting, why);
     }
     let keep = settings.keep.unwrap_or(DEFAULT_KEEP);
@@ -212,7 +222,28 @@ fn take(
         let plain = file_name(backup);
         if is_in_folder { format!("{}_{}.sublet", plain.trim_end_matches(".sublet"), hash(&[store])) } else { plain }
     };
-    let origin = backup_job::origin(config, observed);
+    let (mut origin, target) = (backup_job::origin(config, observed), (&place, &*file(store)));
+    let (progress, volumes) = if volume_data::is_started(observed, backup.uid()) || is_new && settings.volumes.is_some()
+    {
+        volume_data::save(decision, (config, observed), backup.uid(), target)?
+    } else {
+        (Progress::Done(Vec::new()), Vec::new())
+    };
+    let status = VirtualClusterBackupStatus { volumes, ..default() };
+    let only = |reason: Reason, message: &str| {
+        Ok(report(observed, backup, reason.because(message), status.clone()).into_iter().collect())
+    };
+    match (progress, obstacle(observed).filter(|_| is_new)) {
+        (Progress::Running(how), _) => return only(Reason::Running, &how),
+        (Progress::Failed(why), _) => return only(Reason::Failed, &why),
+        (Progress::Done(_), Some(why)) => return only(Reason::Waiting, why),
+        // Without any of its own, it still frees the space of those that earlier backups saved.
+        (Progress::Done(saved), None) => {
+            let had_any = |one: &Backup| one.status.as_ref().is_some_and(|status| !status.volumes.is_empty());
+            origin.volumes =
+                (settings.volumes.is_some() || !saved.is_empty() || backups.iter().any(had_any)).then_some(saved);
+        }
+    }
     let of_prefix = PrefixStep::SaveKeys { origin: origin.clone(), expire: expire.clone() };
     let step = backup_job::external(config, observed, of_prefix).unwrap_or_else(|| Step::Save {
         etcd: format!("https://{}:{ETCD_CLIENT_PORT}", hostname(&config.names.members())),
@@ -228,7 +259,17 @@ fn take(
         JobState::Done(outcome) if outcome.checksum.is_empty() => {
             only(Reason::Failed, "etcd has none of the tenant's objects")
         }
-        JobState::Done(outcome) => Ok(complete(observed, backup, backups, file(&outcome.origin.store), *outcome)),
+        JobState::Done(mut outcome) => {
+            if outcome.needs_prune {
+                match volume_data::prune(decision, (config, observed), backup.uid(), target)? {
+                    Progress::Running(how) => return only(Reason::Running, &format!("expired data is pruned; {how}")),
+                    Progress::Failed(why) => outcome.warning = format!("Expired data was not pruned: {why}"),
+                    Progress::Done(()) => {}
+                }
+            }
+            let status = VirtualClusterBackupStatus { file: Some(file(&outcome.origin.store)), ..status.clone() };
+            Ok(complete(observed, backup, backups, status, *outcome))
+        }
     }
 }
 
@@ -236,21 +277,22 @@ fn complete(
     observed: &Observed<'_>,
     backup: &Backup,
     backups: &[Backup],
-    file: String,
+    status: VirtualClusterBackupStatus,
     outcome: Outcome,
 ) -> Vec<Write> {
     let is_expired = |old: &&Backup| file_of(old).is_some_and(|file| outcome.expired.contains(file));
     let mut writes: Vec<_> = backups.iter().filter(is_expired).map(|old| Write::delete(old, None)).collect();
-    let message = format!("It holds the tenant's objects, and not the data in its PVs. {}", outcome.warning);
+    let message =
+        format!("It holds the tenant's objects, and {}. {}", volume_data::summary(&status.volumes), outcome.warning);
+    let not_included = if status.volumes.is_empty() { NOT_INCLUDED } else { NOT_INCLUDED_WITH_VOLUMES };
     let status = VirtualClusterBackupStatus {
-        file: Some(file),
         checksum: Some(outcome.checksum),
         size_bytes: outcome.size.try_into().ok(),
         completed_at: Some(Time(observed.now)),
         version: Some(outcome.origin.version),
         store: Some(outcome.origin.store),
-        not_included: Some(NOT_INCLUDED.into()),
-        ..default()
+        not_included: Some(not_included.into()),
+        ..status
     };
     writes.extend(report(observed, backup, Reason::Completed.because(message.trim()), status));
     writes

@@ -55,6 +55,7 @@ pub fn origin(config: &Config<'_>, observed: &Observed<'_>) -> Origin {
         store: observed.report.store.clone(),
         version: config.in_use.0.clone(),
         etcd_minor: config.versions.etcd_minor().filter(|_| config.external_etcd().is_none()),
+        ..Origin::default()
     }
 }
 
@@ -135,7 +136,7 @@ fn run_at_operator(
     mut first: Vec<Write>,
 ) -> Result<JobState, ReadError> {
     let key = config.names.at_operator(key);
-    if !observed.has::<Secret>(&key) && !observed.has::<Job>(&key) {
+    if !observed.has::<Secret>(&key) && !observed.has::<Job>(&key) && !matches!(task.step, Step::Serve(_)) {
         match backup_login::at_operator(config, observed, key.clone(), &task.step) {
             Ok(login) => first.push(Write::create(&login)),
             Err(error) => return Ok(JobState::Failed(format!("the Job's certificate cannot be issued: {error}"))),

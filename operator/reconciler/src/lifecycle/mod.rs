@@ -28,6 +28,7 @@ mod sharing;
 mod sleep;
 mod spread;
 mod upgrade;
+mod volume_data;
 mod volumes;
 mod write_back;
 

@@ -12,6 +12,7 @@ use sublet_core::resource::Key;
 use sublet_crds::{BackupNamespaceRestore, Conditions};
 
 use super::backup_job::{self, JobState};
+use super::volume_data::{self, Progress, Source};
 use crate::condition::{CONTROL_PLANE_READY, Condition};
 use crate::decision::Decision;
 use crate::history::ReadError;
@@ -34,6 +35,9 @@ struct Record {
     id: String,
     /// The file's, once the request has passed its check.
     checksum: Option<String>,
+    /// Whether the file has volumes that are yet to be filled.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_filling: bool,
     /// Once it is over.
     result: Option<Problem>,
 }
@@ -72,6 +76,9 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
         decision.conditions.push(Condition::new(CONDITION, cause.reason == Reason::Restored, cause));
         next = Some(record);
     }
+    if !next.as_ref().is_some_and(|record| record.is_filling && record.result.is_none()) {
+        volume_data::sweep(&mut decision, observed, volume_data::NAMESPACE, None);
+    }
     if next != recorded(observed) {
         let annotations = json!({RECORD: next.map(|record| json!(record).to_string())});
         decision.write(observed, [Write::patch_version(workloads, json!({"metadata": {"annotations": annotations}}))]);
@@ -88,7 +95,7 @@ fn advance(
     record: &mut Record,
 ) -> Result<Problem, ReadError> {
     let is_checked = record.checksum.is_some();
-    let busy = if is_checked { Reason::Restoring } else { Reason::Verifying };
+    let busy = if is_checked && !record.is_filling { Reason::Restoring } else { Reason::Verifying };
     let is_serving = observed.cluster.is_condition_true(CONTROL_PLANE_READY) && observed.restore().attempt.is_none();
     if !is_serving && !backup_job::exists(observed, key) {
         return Ok(busy.because("the tenant's control plane is not Ready"));
@@ -102,6 +109,18 @@ fn advance(
     });
     let state = match config.place(request.destination.as_ref().or(config.backups.destination.as_ref()), &request.file)
     {
+        Ok(place) if record.is_filling => {
+            let source = Source { place: &place, file: &request.file, storage_classes: &request.storage_classes };
+            let names = (request.name.as_str(), target(request).as_str());
+            match volume_data::restore_namespace(decision, config, observed, &source, names)? {
+                Progress::Running(how) => JobState::Running(how),
+                Progress::Failed(why) => JobState::Failed(why),
+                Progress::Done(()) => {
+                    record.is_filling = false;
+                    JobState::Running("the new volumes are filled".into())
+                }
+            }
+        }
         Ok(place) => backup_job::run(decision, config, observed, (key, &place.task(step, &request.file)), Vec::new())?,
         Err(why) => JobState::Failed(why),
     };
@@ -110,10 +129,11 @@ fn advance(
         JobState::Running(how) => return Ok(busy.because(how)),
         JobState::Done(outcome) if !is_checked => {
             record.checksum = Some(format!("{:.64}", outcome.checksum));
+            record.is_filling = outcome.volumes > 0;
             return Ok(busy.because("the request has passed its checks"));
         }
         JobState::Done(outcome) => restored(request, &outcome),
-        JobState::Failed(why) if is_checked => Reason::Failed.because(format!(
+        JobState::Failed(why) if is_checked && !record.is_filling => Reason::Failed.because(format!(
             "{why}. If this created the namespace {}, it is not complete. {ASK_AGAIN}",
             target(request)
         )),

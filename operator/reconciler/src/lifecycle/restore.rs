@@ -14,12 +14,13 @@ use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
 use sublet_core::sleep::State;
-use sublet_crds::{BackupDestination, Conditions, VirtualCluster};
+use sublet_crds::{BackupDestination, BackupRestore, Conditions, VirtualCluster};
 
 use self::attempt::{ASK_AGAIN, Attempt};
 use super::backup;
 use super::backup_job::{self, JobState};
 use super::encryption::is_rotating;
+use super::volume_data::{self, Progress, Source};
 use crate::condition::{Condition, has_reason};
 use crate::decision::Decision;
 use crate::history::ReadError;
@@ -59,13 +60,15 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     // A refusal or a failure is final. Else a restore would destroy data long after it was asked for, when its obstacle
     // went.
     let refusal = record.refused.clone().filter(|(refused, _)| Some(refused) == id.as_ref()).map(|(_, why)| why);
+    let asked = record.attempt.as_ref().map(|attempt| &attempt.request).or(request.as_ref());
+    let (file, has_begun) = (asked.map(|asked| record.source(asked).file.clone()), record.attempt.is_some());
     let cause = match (&record.attempt, request) {
         (Some(attempt), _) => {
             let (decision, job) = (&mut restore.decision, &mut restore.job);
             Some(Attempt { config, observed, workloads, record: &record, progress: attempt, decision, job }.advance()?)
         }
         _ if refusal.is_some() => refusal,
-        (None, Some(request)) if request.id() == record.done => Some(restored(&request, record.saved.as_ref())),
+        (None, Some(request)) if request.id() == record.done => Some(restored(&request, &record)),
         _ if had_stopped && record.restored_at < stopped_at => {
             Some(Reason::Withdrawn.because("the request was changed before it was carried out"))
         }
@@ -80,17 +83,22 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     };
     let Restore { mut decision, job, .. } = restore;
     backup_job::prune(&mut decision, observed, &["verify", "restore"], job.as_ref());
+    let file = file.filter(|_| has_begun || cause.as_ref().is_some_and(|cause| cause.reason == Reason::Verifying));
+    volume_data::sweep(&mut decision, observed, volume_data::RESTORE, file.as_deref());
+    if let Some(file) = file.filter(|_| has_begun) {
+        volume_data::finish(&mut decision, observed, &file);
+    }
     decision.conditions.extend(cause.map(|cause| Condition::new(RESTORED, cause.reason == Reason::Restored, cause)));
     Ok(decision)
 }
 
-fn restored(request: &RestoreRequest, saved: Option<&Saved>) -> Problem {
+fn restored(request: &RestoreRequest, record: &RestoreRecord) -> Problem {
     let source = match request.from_member {
         Some(member) => format!("of etcd's member {member}"),
         None if request.undo => "from before the last restore".into(),
         None => format!("of {}", request.file),
     };
-    let undo = match saved {
+    let undo = match &record.saved {
         Some(Saved::File(saved)) => format!(
             " The objects that were replaced are saved in {}: `sublet restore --undo`, or spec.backups.restore.undo, \
              brings them back.",
@@ -99,8 +107,12 @@ fn restored(request: &RestoreRequest, saved: Option<&Saved>) -> Problem {
         Some(Saved::Nothing(why)) => format!(" This cannot be undone. Nothing was saved first, because {why}."),
         None => String::new(),
     };
+    let data = record.volumes.map_or_else(
+        || "The data in PVs was not restored".to_owned(),
+        |count| format!("So is the data of {count} PVCs, and the volumes that those had are kept. As for the others"),
+    );
     let message = format!(
-        "The objects are those {source}. The data in PVs was not restored: a PVC whose PV this tenant \
+        "The objects are those {source}. {data}: a PVC whose PV this tenant \
          still has is attached to it as it is now, and any other is Lost.{undo}"
     );
     Reason::Restored.because(message)
@@ -190,10 +202,11 @@ impl Restore<'_> {
         }
         let key = backup_job::key(config, "verify", &json!(source).to_string());
         let step = backup_job::external(config, observed, PrefixStep::VerifyKeys).unwrap_or(Step::Verify);
-        let task = match config.place(Some(&source.destination), &source.file) {
-            Ok(place) => place.task(step, &source.file),
+        let place = match config.place(Some(&source.destination), &source.file) {
+            Ok(place) => place,
             Err(why) => return Ok(refused(why)),
         };
+        let task = place.task(step, &source.file);
         self.job = Some(key.clone());
         let outcome = match backup_job::run(&mut self.decision, config, observed, (&key, &task), Vec::new())? {
             JobState::Creating => return Ok(Reason::Verifying.because("")),
@@ -225,6 +238,14 @@ impl Restore<'_> {
         } else if is_rotating(observed) {
             return Ok(Reason::Verifying.because("the rotation of the key that encrypts Secrets goes first"));
         }
+        if let Some(asked) = self.with_volumes().filter(|_| outcome.volumes > 0) {
+            let source = Source { place: &place, file: &source.file, storage_classes: &asked.storage_classes };
+            match volume_data::fill(&mut self.decision, config, observed, &source)? {
+                Progress::Running(how) => return Ok(Reason::Verifying.because(how)),
+                Progress::Failed(why) => return Ok(refused(why)),
+                Progress::Done(()) => {}
+            }
+        }
         let members = if is_external { vec![0] } else { volumes::members_with_data(observed) };
         let (stage, saved) = match members.split_first() {
             _ if request.skip_save => (RestoreStage::Prepare, Saved::Nothing("skipSave was set".into())),
@@ -246,9 +267,17 @@ impl Restore<'_> {
         Ok(self.begin(request, &outcome.checksum, stage, saved))
     }
 
+    /// The request, unless it is for objects alone.
+    fn with_volumes(&self) -> Option<BackupRestore> {
+        self.config.spec.backups.restore.clone().filter(|restore| restore.skip_volumes != Some(true))
+    }
+
     /// Records the attempt, which stops the tenant.
     fn begin(&mut self, request: &RestoreRequest, checksum: &str, stage: RestoreStage, saved: Saved) -> Problem {
+        let filled =
+            self.with_volumes().map(|_| volume_data::waiting(self.observed, &self.record.source(request).file));
         let attempt = Some(RestoreAttempt {
+            volumes: filled.filter(|count| *count > 0),
             request: request.clone(),
             checksum: format!("{checksum:.64}"),
             began: self.observed.now,

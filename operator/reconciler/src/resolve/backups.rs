@@ -2,7 +2,8 @@
 
 use sublet_backup::{Step, Task};
 use sublet_core::resource::Key;
-use sublet_crds::{BackupDestination, BackupPolicy, Backups};
+use sublet_core::selector::Selector;
+use sublet_crds::{BackupDestination, BackupPolicy, BackupVolumes, Backups};
 
 /// What is in force. Its destination is only ever the tenant's own, so none stands for the class's.
 pub fn in_force(own: &Backups, policy: &BackupPolicy) -> Backups {
@@ -14,16 +15,37 @@ pub fn in_force(own: &Backups, policy: &BackupPolicy) -> Backups {
         (settings.schedule, settings.time_zone) = (policy.schedule.clone(), policy.time_zone.clone());
     }
     settings.keep = settings.keep.or(policy.keep);
+    settings.volumes = match (settings.volumes.take(), policy.volumes.clone()) {
+        (Some(own), Some(required)) if policy.required => Some(BackupVolumes {
+            hooks: [required.hooks, own.hooks].concat(),
+            resources: own.resources.or(required.resources),
+            ..required
+        }),
+        (own, of_class) => own.or(of_class),
+    };
     settings
+}
+
+/// The schema cannot check a selector.
+pub fn check_volumes(volumes: Option<&BackupVolumes>) -> Result<(), String> {
+    let Some(BackupVolumes { selector, hooks, .. }) = volumes else { return Ok(()) };
+    let of_hooks = hooks.iter().enumerate().map(|(index, hook)| (format!("hooks[{index}].selector"), &hook.selector));
+    for (field, selector) in selector.iter().map(|own| ("selector".to_owned(), own)).chain(of_hooks) {
+        Selector::parse(&format!("spec.backups.volumes.{field}"), &selector.0).map_err(|error| error.to_string())?;
+    }
+    Ok(())
 }
 
 /// The excesses of a tenant's own settings.
 pub fn overridden(own: &Backups, policy: &BackupPolicy) -> Option<String> {
+    let volumes = own.volumes.as_ref().filter(|_| policy.volumes.is_some());
     let given = [
         ("destination", own.destination.is_some()),
         ("schedule", own.schedule.is_some()),
         ("timeZone", own.time_zone.is_some()),
         ("keep", own.keep.is_some()),
+        ("volumes.selector", volumes.is_some_and(|volumes| volumes.selector.is_some())),
+        ("volumes.useSnapshots", volumes.is_some_and(|volumes| volumes.use_snapshots.is_some())),
     ];
     let given: Vec<_> = given.into_iter().filter_map(|(field, is_given)| is_given.then_some(field)).collect();
     (policy.required && !given.is_empty()).then(|| {

@@ -51,7 +51,8 @@ pub fn job(config: &Config<'_>, control_plane: Option<&PodSpec>, key: Key, task:
         template: pod_spec::template(metadata, pod(config, like, &key, task)),
         ..default()
     };
-    Job { metadata: config.metadata(BACKUP, key), spec: Some(spec), status: None }
+    let job = Job { metadata: config.metadata(BACKUP, key), spec: Some(spec), status: None };
+    if let Step::Serve(serve) = &task.step { super::restic::serving(job, serve) } else { job }
 }
 
 fn like_syncer(config: &Config<'_>) -> PodSpec {
@@ -147,7 +148,12 @@ fn secrets(config: &Config<'_>, job: &Key, task: &Task) -> impl Iterator<Item = 
         [names.pki().name, own.name, backup_login::key(names).name]
     };
     let own: &[_] = match task.step {
-        Step::Verify | Step::Nothing | Step::Swap { .. } | Step::CheckMember { .. } | Step::CopyMember { .. } => &[],
+        Step::Verify
+        | Step::Serve(_)
+        | Step::Nothing
+        | Step::Swap { .. }
+        | Step::CheckMember { .. }
+        | Step::CopyMember { .. } => &[],
         Step::Namespace(_) => {
             &[(backup::API_AUTHORITY, "ca.crt"), (backup::API_CERTIFICATE, "tls.crt"), (backup::API_KEY, "tls.key")]
         }

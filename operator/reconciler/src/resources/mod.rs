@@ -16,6 +16,7 @@ pub mod network_policies;
 pub mod plugins;
 mod previous;
 pub mod replicas;
+pub mod restic;
 pub mod secrets;
 mod services;
 mod settings;

@@ -7,6 +7,7 @@ mod manifests;
 mod rewrite;
 mod runner;
 mod status;
+mod volumes;
 mod wake_listener;
 
 pub use bootstrap::Bootstrap;
@@ -14,4 +15,5 @@ pub use etcd_user::EtcdUser;
 pub use rewrite::Rewrite;
 pub use runner::{BackgroundTask, Runner, Work};
 pub use status::{ListenerStatus, TaskKind, Tasks};
+pub use volumes::{Exec, VolumeTask, VolumeWork};
 pub use wake_listener::Listen;

@@ -18,6 +18,7 @@ use super::etcd::Maintenance;
 use super::etcd_user::EtcdUser;
 use super::rewrite::Rewrite;
 use super::status::{ListenerStatus, TaskKind, TaskStatus, Tasks};
+use super::volumes::VolumeTask;
 use super::wake_listener::{Listen, WakeListener};
 use crate::apply::Applier;
 use crate::etcd_cluster::EtcdCluster;
@@ -25,7 +26,7 @@ use crate::kinds::Kind;
 use crate::store::WorkItem;
 use crate::tenant_client::Connect;
 
-/// The limit for each kind except etcd's maintenance. A login costs a shared etcd a bcrypt, and tenants' manifests take
+/// The limit for each kind but etcd's maintenance and hooks. A login costs a shared etcd a bcrypt, and tenants' manifests take
 /// memory.
 const TASKS_AT_ONCE: usize = 4;
 
@@ -41,6 +42,7 @@ pub enum Work {
     DeleteEtcdUser(Box<EtcdUser>),
     Bootstrap(Bootstrap),
     RewriteSecrets(Rewrite),
+    Volumes(VolumeTask),
 }
 
 #[derive(Default)]
@@ -101,6 +103,7 @@ impl Runner {
             Work::CreateEtcdUser(_) | Work::DeleteEtcdUser(_) => TaskKind::ExternalEtcd,
             Work::Bootstrap(_) => TaskKind::Bootstrap,
             Work::RewriteSecrets(_) => TaskKind::Secrets,
+            Work::Volumes(_) => TaskKind::Volumes,
         };
         let mut last = TaskStatus { is_running: true, ..self.tasks(key).last(kind, &input) };
         last.input = input;
@@ -109,13 +112,15 @@ impl Runner {
         let (shared, item) = (status.clone(), WorkItem::Cluster(key.clone()));
         let guard = self.spawn(async move {
             let _permit = match kind {
-                TaskKind::Etcd => None,
+                TaskKind::Etcd | TaskKind::Volumes => None,
                 TaskKind::ExternalEtcd => permits[0].acquire().await.ok(),
                 TaskKind::Bootstrap => permits[1].acquire().await.ok(),
                 TaskKind::Secrets => permits[2].acquire().await.ok(),
             };
             let (mut etcd, mut next_page) = (last.etcd.clone(), last.next_page.clone());
+            let mut found = Vec::new();
             let result = match work {
+                Work::Volumes(task) => Box::pin(task.run(&connect, &mut found)).await,
                 Work::MaintainEtcd(cluster, credentials) => {
                     let maintenance = Maintenance { applier: &applier, connect, credentials, cluster: *cluster };
                     Box::pin(maintenance.run(&mut etcd, now)).await
@@ -134,7 +139,7 @@ impl Runner {
             let (ended, failures) =
                 (Some(now + began.elapsed()), if problem.is_some() { last.failures + 1 } else { 0 });
             *shared.lock() =
-                TaskStatus { input: last.input, is_running: false, ended, problem, failures, etcd, next_page };
+                TaskStatus { input: last.input, is_running: false, ended, problem, failures, etcd, next_page, found };
             if is_urgent {
                 applier.store.enqueue(item, 1);
             }

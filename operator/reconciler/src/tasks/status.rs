@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sublet_core::report::Problem;
+use sublet_core::resource::Key;
 
 /// A tenant has at most one task of each kind at a time.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -13,6 +14,7 @@ pub enum TaskKind {
     ExternalEtcd,
     Bootstrap,
     Secrets,
+    Volumes,
 }
 
 #[derive(Clone, Default)]
@@ -28,6 +30,8 @@ pub struct TaskStatus {
     pub etcd: EtcdStatus,
     /// Where the next task goes on, in a list that is too long for one.
     pub next_page: Option<String>,
+    /// What it has listed.
+    pub found: Vec<Key>,
 }
 
 #[derive(Clone, Default)]

@@ -82,6 +82,7 @@ fn check_class(class: &VirtualClusterClass, old: Option<&VirtualClusterClass>) -
         let sample = sublet_core::resource::Key::new("namespace", "name");
         sublet_core::volumes::offer(spec, &sample).map_err(|error| error.to_string())?;
     }
+    backups::check_volumes(spec.backups.volumes.as_ref().filter(|_| spec.backups.volumes != old.backups.volumes))?;
     check_selector("spec.namespaceSelector", spec.namespace_selector.as_ref(), old.namespace_selector.as_ref())?;
     check_selector("spec.nodes.selector", spec.nodes.selector.as_ref(), old.nodes.selector.as_ref())?;
     check_selector(
@@ -99,6 +100,7 @@ fn check_cluster(cluster: &VirtualCluster, old: &VirtualCluster) -> Result<(), S
     let [schedule, earlier] =
         [&spec.backups, &old.backups].map(|one| [one.schedule.as_deref(), one.time_zone.as_deref()]);
     check_schedule(schedule, earlier)?;
+    backups::check_volumes(spec.backups.volumes.as_ref().filter(|_| spec.backups.volumes != old.backups.volumes))?;
     check_selector("spec.nodes.selector", spec.nodes.selector.as_ref(), old.nodes.selector.as_ref())?;
     check_selector(
         "spec.controlPlane.nodeSelector",

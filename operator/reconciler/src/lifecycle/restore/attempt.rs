@@ -23,6 +23,7 @@ use crate::encryption::{KEY, RETIRED, replace_key};
 use crate::history::ReadError;
 use crate::kinds::Kind;
 use crate::lifecycle::backup_job::{self, JobState};
+use crate::lifecycle::volume_data;
 use crate::names::{BACKUP, CONTROL_PLANE, SYNCER};
 use crate::observe::Observed;
 use crate::pods::PodExt;
@@ -151,8 +152,25 @@ impl Attempt<'_> {
                 self.fail(&format!("the present objects could not be saved: {why}. {SKIP_SAVE}"))
             }
             JobState::Failed(why) => self.fail(&why),
-            JobState::Done(outcome) => self.conclude_stage(outcome),
+            JobState::Done(outcome) => match self.install_volumes()? {
+                Some(how) => replacing(how),
+                None => self.conclude_stage(outcome),
+            },
         })
+    }
+
+    /// Once etcd's data is replaced. Returns what is left to do.
+    fn install_volumes(&mut self) -> Result<Option<String>, ReadError> {
+        let progress = self.progress;
+        if progress.volumes.is_none() || !matches!(progress.stage, RestoreStage::Swap(_)) {
+            return Ok(None);
+        }
+        let replaced = match &progress.saved {
+            Some(Saved::File(saved)) => saved.file.clone(),
+            _ => progress.began.to_string(),
+        };
+        let file = &self.record.source(&progress.request).file;
+        volume_data::install(self.decision, self.config, self.observed, file, Some(&replaced))
     }
 
     fn is_external(&self) -> bool {
@@ -318,6 +336,7 @@ impl Attempt<'_> {
         let (id, mut writes) = (progress.request.id(), vec![self.fence()]);
         let (restored_at, saved) = (Some(observed.now), progress.saved.clone());
         let mut record = RestoreRecord { done: id.clone(), restored_at, saved, ..RestoreRecord::default() };
+        record.volumes = progress.volumes;
         if progress.request.from_member.is_none() {
             if let Some(adoption) = adopt(observed, prepared) {
                 writes.extend(adoption);

@@ -9,7 +9,7 @@ use super::attempt::ASK_AGAIN;
 use super::{RESTORED, refused};
 use crate::condition::{Condition, READY, STALLED, has_reason};
 use crate::decision::Decision;
-use crate::lifecycle::backup_job;
+use crate::lifecycle::{backup_job, volume_data};
 use crate::observe::Observed;
 use crate::records::{RestoreRecord, RestoreRequest};
 use crate::resources::replicas::has_served;
@@ -19,6 +19,7 @@ pub fn refuse(observed: &Observed<'_>, state: &str) -> Decision {
     let mut decision = Decision::default();
     if let Some(cause) = record_refusal(observed, state, &mut decision) {
         backup_job::prune(&mut decision, observed, &["verify"], None);
+        volume_data::sweep(&mut decision, observed, volume_data::RESTORE, None);
         decision.conditions.push(Condition::new(RESTORED, false, cause));
     }
     decision

@@ -1,0 +1,14 @@
+//! The data in a tenant's volumes. restic copies it, in the workload namespace, to and from a Job that has the
+//! destination's credentials and serves it the tenant's repository.
+
+mod copy;
+mod fill;
+mod install;
+mod record;
+mod save;
+mod session;
+
+pub use fill::{NAMESPACE, RESTORE, Source, fill, finish, restore_namespace};
+pub use install::{install, waiting};
+pub use save::{is_started, prune, save, summary, tidy};
+pub use session::{Progress, sweep};

@@ -187,8 +187,8 @@ impl<'a> Creator<'a> {
             patch.set("metadata.managedFields", of_object.cloned().collect::<Vec<_>>());
         }
         let Some(resource) = self.resource(&object).await?.filter(|_| patch.has("metadata")) else { return Ok(()) };
-        let (path, body) = (resource.at(&self.restore.to, object.head.name()).path(), patch.to_string().into());
-        if let Err(error) = send(&self.api, Method::PATCH, &path, &("application/merge-patch+json", body), None).await {
+        let (own, body) = (resource.at(&self.restore.to, object.head.name()).path(), patch.to_string().into());
+        if let Err(error) = send(&self.api, Method::PATCH, &own, &("application/merge-patch+json", body), None).await {
             self.missing.push((title(&object), format!("its owners and field managers cannot be set: {error}")));
         }
         Ok(())
@@ -215,13 +215,10 @@ impl<'a> Creator<'a> {
         }
         if !summary.is_empty() {
             let address = CONFIG_MAP.at(namespace, REPORT);
-            summary.push(match self.api.create(&address, &address.object(json!({"data": data}))).await {
-                Ok(_) => format!("The ConfigMap {REPORT} there gives the reasons."),
-                Err(_) => {
-                    eprintln!("{data:#}");
-                    format!("The tenant refused the ConfigMap {REPORT}, so only the Job's log had the reasons.")
-                }
-            });
+            // The restored namespace's own quota, for one, may refuse it.
+            let is_written = self.api.create(&address, &address.object(json!({"data": data}))).await.is_ok();
+            let fate = if is_written { "there gives the reasons" } else { "with the reasons was refused" };
+            summary.push(format!("The ConfigMap {REPORT} {fate}."));
         }
         (outcome.size, outcome.missing, outcome.warning) = (self.uids.len() - 1, self.missing.len(), summary.join(" "));
         Ok(outcome)

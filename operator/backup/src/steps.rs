@@ -113,12 +113,13 @@ async fn carry_out(task: &Task) -> Result<Outcome> {
 
 async fn restore_namespace(task: &Task, restore: &NamespaceRestore) -> Result<Outcome> {
     let path = Path::new(SCRATCH).join(SNAPSHOT);
-    let (outcome, key) = read(task, File::create(&path)?).await?;
+    let (mut outcome, key) = read(task, File::create(&path)?).await?;
     ensure!(restore.checksum.as_ref().is_none_or(|checksum| *checksum == outcome.checksum), CHANGED);
     let (authority, certificate) = (variable(API_AUTHORITY)?, variable(API_CERTIFICATE)?);
     let credentials = Credentials { authority, certificate, key: variable(API_KEY)? };
-    let theirs = outcome.origin.volumes.iter().flatten().filter(|volume| volume.namespace == restore.from);
-    let filled = theirs.map(|volume| volume.name.clone()).collect();
+    let volumes = outcome.origin.volumes.get_or_insert_default();
+    volumes.retain(|volume| volume.namespace == restore.from);
+    let filled = volumes.iter().map(|volume| volume.name.clone()).collect();
     namespace::restore(restore, &credentials, namespace::Opened { path: &path, outcome, key, filled }).await
 }
 

@@ -19,6 +19,11 @@ kind: ConfigMap
 metadata: {name: refused}
 ---
 apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: scratch, labels: {scratch: "true"}}
+spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}
+---
+apiVersion: v1
 kind: ResourceQuota
 metadata: {name: quota}
 spec: {hard: {count/deployments.apps: "5"}}

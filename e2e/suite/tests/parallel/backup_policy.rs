@@ -1,6 +1,7 @@
 //! Backups that a class requires, at its destination on a real S3 server.
 
 use std::collections::BTreeSet;
+use std::mem::ManuallyDrop;
 
 use sublet_e2e::prelude::*;
 
@@ -16,7 +17,7 @@ async fn class_with_policy(home: &Space) -> Result<String> {
     create_for(&home.cluster, &home.name, &SECRET.at(OPERATOR_NAMESPACE, &home.name), secret).await?;
     destination.set("keySecretName", home.name.as_str());
     destination.set("s3.credentialsSecretName", home.name.as_str());
-    let policy = json!({"destination": destination, "schedule": "@yearly", "keep": 2, "required": true});
+    let policy = json!({"destination": destination, "schedule": "@yearly", "keep": 2, "volumes": {}, "required": true});
     home.cluster.class(json!({"backups": policy})).await
 }
 
@@ -31,26 +32,36 @@ async fn a_class_backs_up_its_tenants_and_each_restores_only_its_own_or_what_it_
     let refusal = tenant.edit(json!({"backups": {"keep": 1}})).await.err().context("it may keep fewer")?;
     ensure!(refusal.to_string().contains("requires its backups"), "{refusal}");
 
-    let (folder, kept) = (format!("{}/dev", home.name), SECRET.at("default", "kept"));
+    let (folder, kept) = (format!("{}/dev", home.name), SECRET.at("app", "kept"));
+    // It goes with its tenant.
+    let app = ManuallyDrop::new(tenant.space_named("app").await?);
+    app.run_with_claim("keeper").await?;
+    app.exec("keeper", "echo written > /data/file").await?;
     tenant.create(&kept, json!({"stringData": {"word": "kept"}})).await?;
     let file = an_old_file_expires(&home, &folder).await?;
     the_manuals_commands_open_it(&home, &format!("{folder}/{file}"), &derived_key(&home, &folder).await?).await?;
 
     let live = async {
-        let later = SECRET.at("default", "later");
+        let later = SECRET.at("app", "later");
         tenant.create(&later, json!({})).await?;
         sublet(&home.cluster, &home.name, "restore dev --backup second --timeout 5m").await?;
         ensure!(eventually("the API answers", async || Ok(tenant.api.get(&later).await?)).await?.is_none());
         // What the restore replaced was saved at the class's destination too.
         let files = home.exec("s3", &format!("ls {FOLDER}/{folder}")).await?;
         let saved = files.lines().find(|file| file.ends_with("_before-restore.sublet")).context("nothing was saved")?;
-        let line = format!("restore dev --file {saved} --only-namespace default --as earlier --timeout 3m");
-        sublet(&home.cluster, &home.name, &line).await?;
+        let line = format!("restore dev --file {saved} --only-namespace app --as earlier --timeout 3m");
+        let (_, _, errors) = try_sublet(&home.cluster, &home.name, &line).await?;
+        ensure!(errors.contains("Missing: PersistentVolumeClaim keeper."), "that file has no volumes, but: {errors}");
         tenant.get(&SECRET.at("earlier", "later")).await?;
         anyhow::Ok(tenant.get(&SECRET.at("earlier", "kept")).await?)
     };
     let (own, clone) = tokio::try_join!(live, clone_with_a_grant(&home, spec, &file))?;
     ensure!([own, clone.get(&kept).await?].iter().all(|secret| secret.text("data.word") == "a2VwdA=="));
+    let cloned = ManuallyDrop::new(Space { cluster: Cluster::clone(&clone), name: "app".into() });
+    let volumes = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "keeper"}}]);
+    let container = json!({"volumeMounts": [{"name": "data", "mountPath": "/data"}]});
+    cloned.run("reader", pod("sleep 3600", json!({"spec": {"volumes": volumes}, "container": container}))).await?;
+    ensure!(cloned.exec("reader", "cat /data/file").await? == "written");
     Ok(())
 }
 

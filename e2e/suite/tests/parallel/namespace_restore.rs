@@ -22,6 +22,7 @@ async fn fill(shop: &Space) -> Result<()> {
     let widget = shop.create(WIDGET, "widget", json!({"spec": {"size": 3}})).await?;
     let owned = json!({"metadata": {"ownerReferences": [WIDGET.owner("widget", widget.uid(), true)]}});
     shop.merge(SECRET, "password", owned).await?;
+    shop.until(PVC, "scratch", |pvc| pvc.text("status.phase") == "Bound").await?;
     // etcd has both of these revisions, and the deletion.
     shop.create(CONFIG_MAP, "deleted", json!({})).await?;
     shop.delete(CONFIG_MAP, "deleted").await?;
@@ -45,7 +46,7 @@ async fn one_namespace_is_restored_beside_its_original_which_keeps_running() -> 
     home.create(SECRET, "backup-key", json!({"stringData": {"key": "0123456789abcdef".repeat(2)}})).await?;
     let spec = json!({"controlPlane": {"optimizeFor": "Speed"}});
     let (bucket, tenant) = tokio::try_join!(serve_s3(&home), start(&home, "dev", spec))?;
-    tenant.edit(json!({"backups": {"destination": bucket}})).await?;
+    tenant.edit(json!({"backups": {"destination": bucket, "volumes": {"selector": "!scratch"}}})).await?;
     // These go with their tenant.
     let shop = ManuallyDrop::new(tenant.space_named("shop").await?);
     let old = ManuallyDrop::new(Space { cluster: Cluster::clone(&tenant), name: "old".into() });
@@ -57,7 +58,10 @@ async fn one_namespace_is_restored_beside_its_original_which_keeps_running() -> 
     let control_plane = tenant.host.get(&tenant.control_plane_address()).await?;
     let copies = tenant.copied_workloads("shop").await?;
 
-    for (flags, words) in [("shop", "the namespace exists"), ("shop --as old", "Missing: ConfigMap refused")] {
+    for (flags, words) in [
+        ("shop", "the namespace exists"),
+        ("shop --as old", "Missing: ConfigMap refused, PersistentVolumeClaim scratch."),
+    ] {
         let line = format!("restore dev --latest --timeout 4m --only-namespace {flags}");
         let (code, _, errors) = try_sublet(&home.cluster, &home.name, &line).await?;
         ensure!(code == Some(1) && errors.contains(words), "{flags}: it exits with {code:?}: {errors}");
@@ -86,7 +90,9 @@ async fn has_the_backups_objects(old: &Space) -> Result<()> {
     let jobs = old.list(JOB, "").await?;
     ensure!(jobs.iter().map(Json::name).eq(["waiting"]), "{jobs:?}");
     ensure!(old.cluster.api.get(&old.at(CONFIG_MAP, "deleted")).await?.is_none());
-    old.until(PVC, "keeper", |pvc| pvc.text("status.phase") == "Lost").await?;
-    let (web, _) = tokio::try_join!(old.ready_pods("app=web", 1), old.run("client", pod("sleep 3600", json!({}))))?;
-    until_answer(old, "client", "web", web[0].name()).await
+    old.until(PVC, "scratch", |pvc| pvc.text("status.phase") == "Lost").await?;
+    old.until(POD, "keeper", |pod| pod.is_condition_true("Ready")).await?;
+    ensure!(old.exec("keeper", "cat /data/file").await? == "written");
+    let web = old.ready_pods("app=web", 1).await?;
+    until_answer(old, "keeper", "web", web[0].name()).await
 }

@@ -1,11 +1,13 @@
-//! Restores one namespace of a backup, once: a Job checks the request, and another creates the objects.
+//! Restores one namespace of a backup, once: a Job checks the request, its volumes are filled, and another Job creates
+//! the objects.
 //!
 //! The tenant keeps running, and the namespace must not exist. So a request that is carried out late destroys nothing.
 
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sublet_backup::{NamespaceRestore, Outcome, Step};
-use sublet_core::names::hash;
+use sublet_core::names::{self, hash};
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
@@ -128,18 +130,32 @@ fn advance(
         JobState::Creating => return Ok(busy.because("")),
         JobState::Running(how) => return Ok(busy.because(how)),
         JobState::Done(outcome) if !is_checked => {
-            record.checksum = Some(format!("{:.64}", outcome.checksum));
-            record.is_filling = outcome.volumes > 0;
-            return Ok(busy.because("the request has passed its checks"));
+            // A restored PVC would get the volume of an earlier PVC of its name, in place of the backup's data.
+            let (id, labels) = (config.names.id.as_str(), format!("{}={}", names::NAMESPACE, target(request)));
+            let earlier: Vec<PersistentVolumeClaim> =
+                if outcome.volumes == 0 { Vec::new() } else { observed.read_list(id, &labels)? };
+            if earlier.is_empty() {
+                record.checksum = Some(format!("{:.64}", outcome.checksum));
+                record.is_filling = outcome.volumes > 0;
+                return Ok(busy.because("the request has passed its checks"));
+            } else if earlier.iter().all(Kind::is_terminating) {
+                decision.is_busy = true;
+                return Ok(busy.because("the host is still deleting the PVCs of an earlier namespace of that name"));
+            }
+            refused("the host keeps PVCs of an earlier namespace of that name: give another name in `as`")
         }
         JobState::Done(outcome) => restored(request, &outcome),
         JobState::Failed(why) if is_checked && !record.is_filling => Reason::Failed.because(format!(
             "{why}. If this created the namespace {}, it is not complete. {ASK_AGAIN}",
             target(request)
         )),
-        JobState::Failed(why) => Reason::BackupRefused.because(format!("{why}. Nothing was changed. {ASK_AGAIN}")),
+        JobState::Failed(why) => refused(&why),
     };
     Ok(record.result.insert(result).clone())
+}
+
+fn refused(why: &str) -> Problem {
+    Reason::BackupRefused.because(format!("{why}. Nothing was changed. {ASK_AGAIN}"))
 }
 
 fn restored(request: &BackupNamespaceRestore, outcome: &Outcome) -> Problem {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{BACKUP, JOB, NAMESPACE, NETWORK_POLICY, POD, SECRET, STATEFUL_SET};
+use sublet_core::resource::{BACKUP, JOB, NAMESPACE, NETWORK_POLICY, POD, PVC, SECRET, STATEFUL_SET};
 
 use super::backups::{destination, outcome};
 use super::host::{Host, install};
@@ -159,4 +159,16 @@ async fn a_namespace_is_checked_and_then_restored_once_while_the_tenant_runs() {
     host.step().await;
     host.assert_condition("NamespaceRestored", "PartlyRestored", "Widget a");
     assert!(host.api.list(JOB).is_empty() && host.replicas() == [1, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_namespaces_volumes_are_not_restored_over_those_that_the_host_has_kept() {
+    let mut host = with_class_destination().await;
+    host.put_copy(PVC, "data");
+    for (name, next) in [("default", "keeps PVCs"), ("other", "fillns")] {
+        host.edit(json!({"backups": {"restoreNamespace": {"file": OWN, "name": "shop", "as": name}}}));
+        let job = until_job(&mut host, "Namespace").await;
+        put_pod(&host, &job, job.namespace(), success(r#"{"checksum": "abc", "volumes": 1}"#));
+        host.step_until(|host| host.condition("NamespaceRestored").text("message").contains(next)).await;
+    }
 }

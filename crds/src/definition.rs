@@ -13,7 +13,8 @@ pub fn definitions() -> [Value; 3] {
         schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
         let ephemeral = "?spec.?controlPlane.?storage.?ephemeral.orValue(false)";
         let external = "?spec.?controlPlane.?storage.?external.orValue(false)";
-        let domain = "?spec.?clusterDomain.orValue('cluster.local')";
+        // With `orValue`, the API server would not see the length's bound, and refuse the rule as too costly.
+        let has_domain = "?spec.?clusterDomain.hasValue()";
         schema["x-kubernetes-validations"] = json!([
             {
                 "rule": "self.metadata.name.matches('^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$')",
@@ -31,7 +32,10 @@ pub fn definitions() -> [Value; 3] {
                 "fieldPath": ".spec.sleep",
             },
             {
-                "rule": format!("self.{domain} == oldSelf.{domain}"),
+                "rule": format!(
+                    "self.{has_domain} ? oldSelf.{has_domain} && self.spec.clusterDomain == oldSelf.spec.clusterDomain \
+                     : !oldSelf.{has_domain}"
+                ),
                 "message": "cannot change, because running pods have it in their search paths and tokens. Restore a \
                             backup into a new VirtualCluster instead",
                 "fieldPath": ".spec.clusterDomain",

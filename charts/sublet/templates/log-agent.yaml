@@ -27,15 +27,6 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sublet-l
 subjects:
   - {kind: ServiceAccount, name: sublet-log-agent, namespace: sublet-log-agent}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: sublet-log-volumes
-rules:
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, delete]}
----
-{{ include "sublet.bindOperator" (list $ "sublet-log-volumes") }}
----
 # Only the kubelet's probes reach the agent, and no policy applies to those.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -82,6 +82,9 @@ spec:
             {{- if .Values.operator.hostNetwork }}
             - --host-network
             {{- end }}
+            {{- if (.Values.logAgent).enabled }}
+            - --log-agent
+            {{- end }}
             {{- if .Values.operator.kubeletInsecureTLS }}
             - --kubelet-insecure-tls
             {{- end }}

@@ -12,12 +12,13 @@ use crate::{demo, install};
 
 const MINORS: [&str; 5] = ["1.33", "1.34", "1.35", "1.36", "1.37"];
 /// Each has a command `load-NAME` of the local host, and a scenario of its name.
-const PROGRAMS: [&str; 10] = [
+const PROGRAMS: [&str; 11] = [
     "cloudnative-pg",
     "dra-example-driver",
     "flux",
     "karpenter",
     "virtual-kubelet",
+    "opentelemetry",
     "kube-state-metrics",
     "kueue",
     "metrics-server",

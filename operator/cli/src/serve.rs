@@ -73,6 +73,8 @@ pub struct Operator {
     #[arg(long)]
     host_network: bool,
     #[arg(long)]
+    log_agent: bool,
+    #[arg(long)]
     webhook_port: Option<u16>,
     #[arg(long)]
     kubelet_insecure_tls: bool,
@@ -108,6 +110,7 @@ impl Program {
                     run_as: flags.run_as_user,
                     default_class: flags.default_class,
                     host_network: flags.host_network,
+                    log_agent: flags.log_agent,
                     webhook_port: flags.webhook_port,
                     kubelet_insecure_tls: flags.kubelet_insecure_tls,
                 };

@@ -22,6 +22,8 @@ pub struct Install {
     pub default_class: Option<Value>,
     /// Whether the operator's pods are on their nodes' network.
     pub host_network: bool,
+    /// Whether the chart has installed the log agent.
+    pub log_agent: bool,
     /// Default: 9443.
     pub webhook_port: Option<u16>,
     /// Whether kubelets are read although the host's CA has not signed their certificates.

@@ -15,31 +15,27 @@ use crate::kinds::Kind;
 use crate::names::LOGS;
 use crate::observe::Observed;
 use crate::resolve::Config;
-use crate::write::{Failure, Verb, Write};
+use crate::write::{Verb, Write};
 
 /// The API requires a size, which counts towards the quota.
 const SIZE: &str = "1";
 
 pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, ReadError> {
     let mut decision = Decision::default();
+    let is_granted = config.class.workloads.container_logs;
+    if is_granted && !config.install.log_agent {
+        let message = "the class has workloads.containerLogs, which needs the chart's logAgent.enabled";
+        decision.problems.push(Reason::HostRefused.because(message));
+    }
     for view in VIEWS {
-        let writes = writes(config, observed, view)?;
-        let problem = decision.try_write(observed, writes).map(|failure| match failure {
-            Failure::Refused { code: 403, .. } => Reason::HostRefused.because(format!(
-                "the class's workloads.containerLogs needs the chart's logAgent.enabled, and quota for two PVCs: \
-                 {failure}"
-            )),
-            _ => failure.problem(),
-        });
-        decision.problems.extend(problem);
+        decision.write(observed, writes(config, observed, view, is_granted && config.install.log_agent)?);
     }
     Ok(decision)
 }
 
-fn writes(config: &Config<'_>, observed: &Observed<'_>, view: View) -> Result<Vec<Write>, ReadError> {
+fn writes(config: &Config<'_>, observed: &Observed<'_>, view: View, is_granted: bool) -> Result<Vec<Write>, ReadError> {
     let (id, key) = (config.names.id.as_str(), config.names.in_workloads(view.pvc));
-    let (is_granted, namespace_uid) =
-        (config.class.workloads.container_logs, observed.workloads.as_ref().map_or("", Kind::uid));
+    let namespace_uid = observed.workloads.as_ref().map_or("", Kind::uid);
     let address = PV.at("", &format!("{}-{namespace_uid}", view.pvc));
     let spec = |mut fields: Value| {
         fields.set("accessModes", json!(["ReadOnlyMany"]));
@@ -70,6 +66,8 @@ fn writes(config: &Config<'_>, observed: &Observed<'_>, view: View) -> Result<Ve
     let source = json!({"path": Path::new(NODE_DIRECTORY).join(id).join(view.directory), "type": "Directory"});
     let spec = spec(json!({"capacity": {"storage": SIZE}, "claimRef": claim, "hostPath": source}));
     let mut pv = address.object(json!({"metadata": config.metadata(LOGS, address.key.clone()), "spec": spec}));
+    // With an owner other than the tenant, no syncer can have it reserved for a copy, or deleted.
+    pv.set_label(sublet_core::volumes::OWNER, LOGS);
     pv.push("metadata.ownerReferences", NAMESPACE.owner(id, namespace_uid, false));
     Ok(vec![Write::new(address, Verb::Create, pv)])
 }

@@ -3,7 +3,8 @@ use sublet_core::json::Json;
 use sublet_core::logs::POD_LOGS;
 use sublet_core::resource::{PV, PVC};
 
-use super::host::Host;
+use super::host::{Host, install};
+use crate::options::Install;
 
 #[tokio::test(start_paused = true)]
 async fn the_volumes_for_logs_come_and_go_with_the_grant_and_outlast_a_deleted_pvc() {
@@ -12,6 +13,9 @@ async fn the_volumes_for_logs_come_and_go_with_the_grant_and_outlast_a_deleted_p
     assert_eq!(host.api.get(&pvc), None);
 
     host.edit_class(json!({"workloads": {"containerLogs": true}}));
+    host.step_until(|host| host.condition("Reconciled").text("message").contains("logAgent.enabled")).await;
+    assert_eq!(host.api.get(&pvc), None);
+    host.restart_operator(Install { log_agent: true, ..install() });
     host.step_until(|host| host.api.get(&pvc).is_some()).await;
     let pv = PV.at("", host.get(&pvc).text("spec.volumeName"));
     let is_reserved =

@@ -45,7 +45,7 @@ fn of_nodes(path: &str, nodes: &[&str]) -> Value {
     job(&format!("nodes{path}"), &json!({"kubernetes_sd_configs": [discovery], "relabel_configs": rules}))
 }
 
-/// What the Prometheus Operator makes of the kubelets' ServiceMonitor.
+/// What the Prometheus Operator makes of the kubelets' `ServiceMonitor`.
 fn of_kubelet_service(path: &str) -> Value {
     let rules = [
         keep(&["service_label_k8s_app", "endpoint_port_name"], "kubelet;https-metrics"),
@@ -67,8 +67,8 @@ fn of_kubelet_service(path: &str) -> Value {
 
 fn of_api_server(role: &str) -> Value {
     let port = format!("{}_port_name", role.trim_end_matches('s'));
-    let rule = keep(&["namespace", "service_name", &port], "default;kubernetes;https");
-    job("apiserver", &json!({"kubernetes_sd_configs": [{"role": role}], "relabel_configs": [rule]}))
+    let kept = keep(&["namespace", "service_name", &port], "default;kubernetes;https");
+    job("apiserver", &json!({"kubernetes_sd_configs": [{"role": role}], "relabel_configs": [kept]}))
 }
 
 /// Both charts' jobs, which dial the nodes, and those of the manual for the control plane.

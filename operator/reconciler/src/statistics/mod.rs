@@ -89,7 +89,7 @@ impl Statistics {
             return server::failure(502, "cannot read the kubelet");
         };
         match shares.get(&id).or_else(|| shares.get(Shares::COMMON)).cloned().flatten() {
-            Some(held) => lines::reply("text/plain", held.parts()),
+            Some(share) => lines::reply("text/plain", share.parts()),
             None => server::failure(429, "there is no memory for this tenant's share"),
         }
     }

@@ -65,15 +65,15 @@ fn of_kubelet_service(path: &str) -> Value {
     job(&format!("kubelet{path}"), &fields)
 }
 
-fn of_api_server(role: &str) -> Value {
-    let port = format!("{}_port_name", role.trim_end_matches('s'));
-    let kept = keep(&["namespace", "service_name", &port], "default;kubernetes;https");
-    job("apiserver", &json!({"kubernetes_sd_configs": [{"role": role}], "relabel_configs": [kept]}))
+/// The `prometheus` chart finds it by its EndpointSlice, which the local host's Prometheus is too old to read.
+fn of_api_server() -> Value {
+    let kept = keep(&["namespace", "service_name", "endpoint_port_name"], "default;kubernetes;https");
+    job("apiserver", &json!({"kubernetes_sd_configs": [{"role": "endpoints"}], "relabel_configs": [kept]}))
 }
 
 /// Both charts' jobs, which dial the nodes, and those of the manual for the control plane.
 pub fn direct(nodes: &[&str]) -> Vec<Value> {
-    let mut jobs = vec![of_api_server("endpointslice")];
+    let mut jobs = vec![of_api_server()];
     for path in PATHS {
         let mut by_node = of_nodes(path, nodes);
         merge(&mut by_node, &json!({"metrics_path": path, "tls_config": {"insecure_skip_verify": true}}));
@@ -88,7 +88,7 @@ pub fn direct(nodes: &[&str]) -> Vec<Value> {
 
 /// The jobs of earlier `prometheus` charts, which go through the API server, and the stack's job for that.
 pub fn proxied(nodes: &[&str]) -> Vec<Value> {
-    let mut jobs = vec![of_api_server("endpoints")];
+    let mut jobs = vec![of_api_server()];
     jobs[0].set("tls_config.server_name", "kubernetes");
     for path in PATHS {
         let mut job = of_nodes(path, nodes);

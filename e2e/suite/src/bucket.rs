@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -32,8 +33,8 @@ impl Bucket {
         let (directory, address) = (root.join("backups"), TcpListener::bind((GATEWAY, 0))?.local_addr()?);
         std::fs::create_dir_all(&directory)?;
         let mut rclone = Command::new("rclone");
-        rclone.args("serve s3 --config /dev/null --auth-key user,secret --dir-cache-time 50ms --quiet".split(' '));
-        let server = rclone.arg(format!("--addr={address}")).arg(root).kill_on_drop(true).spawn();
+        rclone.args("serve s3 --config /dev/null --auth-key user,secret --dir-cache-time 50ms".split(' '));
+        let server = rclone.arg(format!("--addr={address}")).arg(root).stderr(Stdio::null()).kill_on_drop(true).spawn();
         let server = server.context("cannot start rclone; run `local-host load-restic`")?;
         eventually("rclone listens", async || Ok(TcpStream::connect(address).await?)).await?;
         Ok(Self { directory, endpoint: format!("http://{address}"), _server: server })

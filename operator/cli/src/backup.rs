@@ -34,6 +34,7 @@ pub struct Save {
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source").required(true)))]
+#[expect(clippy::struct_excessive_bools, reason = "they are flags")]
 pub struct Restore {
     /// The tenant whose objects are replaced
     tenant: String,

@@ -149,6 +149,9 @@ fn pod(config: &Config<'_>, run: &str, restic: Restic) -> PodSpec {
         automount_service_account_token: Some(false),
         enable_service_links: Some(false),
         termination_grace_period_seconds: Some(5),
+        // What it reads is the tenant's, so it is confined as the tenant's pods are.
+        runtime_class_name: config.class.workloads.runtime_class_name.clone(),
+        host_users: config.class.workloads.force_user_namespaces.then_some(false),
         security_context: Some(identity(config, &restic)),
         containers: vec![container(config, &restic)],
         volumes: Some(pvcs.chain([secret_volume("session", run)]).collect()),

@@ -2,6 +2,7 @@
 //! an object store. The files are where restic itself would put them in a bucket.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use futures::TryStreamExt;
@@ -21,15 +22,15 @@ use crate::volumes::Access;
 const KINDS: [&str; 5] = ["data", "index", "keys", "locks", "snapshots"];
 /// restic's are about 16 MiB.
 const LARGEST_FILE: usize = 128 << 20;
-/// Each is held in memory, to be checked against its name.
-const UPLOADS_AT_ONCE: usize = 5;
+/// An upload is held there, to be checked against its name.
+const FILES_IN_MEMORY: usize = 5;
 
 pub struct Service {
     store: Arc<dyn ObjectStore>,
     access: Access,
     /// The folder in which each new snapshot is noted.
     markers: String,
-    uploads: Semaphore,
+    in_memory: Semaphore,
 }
 
 /// The kind of a file, and its path in the store. A name is a SHA-256, so no URL leads out of the repository.
@@ -68,7 +69,7 @@ fn with_length(mut response: Response, length: u64) -> Response {
 
 impl Service {
     pub fn new(store: Arc<dyn ObjectStore>, access: Access, markers: String) -> Self {
-        Self { store, access, markers, uploads: Semaphore::new(UPLOADS_AT_ONCE) }
+        Self { store, access, markers, in_memory: Semaphore::new(FILES_IN_MEMORY) }
     }
 
     pub async fn answer(self: Arc<Self>, request: Request) -> Response {
@@ -114,14 +115,9 @@ impl Service {
     }
 
     async fn get(&self, path: &Path, range: Option<GetRange>) -> Result<Response> {
-        let found = match self.store.get_opts(path, GetOptions::default().with_range(range.clone())).await {
-            Ok(found) => found,
-            // restic would retry anything else for a quarter of an hour.
-            Err(error) => {
-                let size = self.store.head(path).await?.size;
-                let is_truncated = range.is_some_and(|range| range.as_range(size).is_err());
-                return if is_truncated { Ok(text(416, "")) } else { Err(error) };
-            }
+        let found = match (self.store.get_opts(path, GetOptions::default().with_range(range.clone())).await, &range) {
+            (Err(_), Some(range)) => return self.slice(path, range).await,
+            (found, _) => found?,
         };
         let length = found.range.end - found.range.start;
         let body = StreamBody::new(found.into_stream().map_ok(Frame::data).map_err(io::Error::other));
@@ -130,9 +126,20 @@ impl Service {
         Ok(with_length(response, length))
     }
 
+    /// Cuts a range out of the whole file. rclone's S3 server answers a range with 200, which `object_store` refuses.
+    /// And restic would retry any code but 416 for a quarter of an hour, if the file is truncated.
+    async fn slice(&self, path: &Path, range: &GetRange) -> Result<Response> {
+        let _permit = self.in_memory.acquire().await;
+        let file = self.store.get(path).await?.bytes().await?;
+        let part = range.as_range(file.len() as u64).ok().and_then(|Range { start, end }| {
+            Some(file.slice(usize::try_from(start).ok()?..usize::try_from(end).ok()?))
+        });
+        Ok(part.map_or_else(|| text(416, ""), |part| text(206, part)))
+    }
+
     /// A file is named after its content, so none can be replaced with another.
     async fn put(&self, kind: &str, path: &Path, request: Request) -> Result<Response> {
-        let _permit = self.uploads.acquire().await;
+        let _permit = self.in_memory.acquire().await;
         let Ok(body) = Limited::new(request.into_body(), LARGEST_FILE).collect().await else {
             return Ok(text(400, ""));
         };

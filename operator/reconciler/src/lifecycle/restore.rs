@@ -109,7 +109,10 @@ fn restored(request: &RestoreRequest, record: &RestoreRecord) -> Problem {
     };
     let data = record.volumes.map_or_else(
         || "The data in PVs was not restored".to_owned(),
-        |count| format!("So is the data of {count} PVCs, and the volumes that those had are kept. As for the others"),
+        |count| {
+            let pvcs = if count == 1 { "one PVC".to_owned() } else { format!("{count} PVCs") };
+            format!("So is the data of {pvcs}, and no earlier volume was overwritten. As for the others")
+        },
     );
     let message = format!(
         "The objects are those {source}. {data}: a PVC whose PV this tenant \

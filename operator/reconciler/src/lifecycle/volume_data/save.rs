@@ -223,6 +223,7 @@ pub fn summary(volumes: &[VolumeBackupStatus]) -> String {
     let left_out: Vec<_> = left_out.iter().map(|volume| format!("{}/{}", volume.namespace, volume.name)).collect();
     let data = match saved.len() {
         0 => "not the data in its PVs".to_owned(),
+        1 => "the data of one PVC".to_owned(),
         count => format!("the data of {count} PVCs"),
     };
     if left_out.is_empty() { data } else { format!("{data}. These are left out: {:.1000}", left_out.join(", ")) }

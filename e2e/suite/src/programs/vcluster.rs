@@ -97,7 +97,7 @@ impl StandIn {
         });
         merge(&mut copy, &json!({"metadata": metadata}));
         copy.visit("spec.volumes[].persistentVolumeClaim.claimName", &mut |name| {
-            *name = host_name(name.text("")).into()
+            *name = host_name(name.text("")).into();
         });
         self.home.create(resource, &host_name(original.name()), copy).await
     }

@@ -166,7 +166,7 @@ impl Importer<'_> {
             };
             match ignore_not_found(retried(async || self.tenant.merge(&address, &patch).await).await) {
                 Err(error) if is_refusal(&error) => {
-                    failure = Some(format!("{address} lacks its status or owners: {error}"))
+                    failure = Some(format!("{address} lacks its status or owners: {error}"));
                 }
                 result => drop(result.with_context(|| format!("cannot complete {address}"))?),
             }

@@ -42,8 +42,9 @@ async fn install_control_plane(home: &Space, charts: &Path) -> Result<Cluster> {
     let host = &home.cluster;
     let minor = format!("1.{}", host.api.get_path("/version").await?.text("minor"));
     let (versions, range) = (host.versions(&minor).await?, host.get(&SERVICE_CIDR.at("", "kubernetes")).await?);
+    let range = &range["spec"]["cidrs"][0];
     let values = json!({
-        "standIn": {"kubernetes": versions.kubernetes, "etcd": versions.etcd, "serviceRange": range["spec"]["cidrs"][0]},
+        "standIn": {"kubernetes": versions.kubernetes, "etcd": versions.etcd, "serviceRange": range},
         "controlPlane": {"proxy": {"extraSANs": [EXTRA_NAME]}},
     });
     let chart = charts.join("vcluster").display().to_string();
@@ -106,7 +107,8 @@ impl StandIn {
         let (source, ports) = (&self.source, json!([{"port": 80, "targetPort": 8080}]));
         let spec = json!({"type": "NodePort", "selector": {"app": "web"}, "ports": ports});
         let service = self.copy(SERVICE, &json!({"metadata": {"name": "web"}, "spec": spec})).await?["spec"].take();
-        let values = json!({"volumes": self.volumes, "clusterIP": service["clusterIP"], "nodePort": service["ports"][0]["nodePort"]});
+        let (address, port) = (&service["clusterIP"], &service["ports"][0]["nodePort"]);
+        let values = json!({"volumes": self.volumes, "clusterIP": address, "nodePort": port});
         let values = format!("--set-json={values}");
         source.helm(&["install", SHOP, &self.chart, "--namespace", SHOP, "--create-namespace", &values]).await?;
         let pods = eventually("the stand-in's controllers have created the pods", async || {

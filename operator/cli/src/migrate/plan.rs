@@ -179,9 +179,6 @@ fn change(item: &Item) -> Option<&'static str> {
         }
         "Secret" if translate::is_token(item) => Some("gets a new token"),
         "APIService" => Some("is carried over, but not the objects that its server keeps in the source's etcd"),
-        "ResourceClaim" | "ResourceClaimTemplate" | "DeviceClass" => {
-            Some("has no effect, since a tenant cannot use DRA")
-        }
         _ if is_built_in && !item.has_own_status && (version.contains("alpha") || version.contains("beta")) => {
             Some("is of an API that the tenant may not serve")
         }

@@ -84,6 +84,7 @@ fn verdict(item: &Item, around: &Surroundings) -> Verdict {
         }
         _ if is_system(item) => Verdict::Recreated,
         "Pod" if !controller.is_empty() => Verdict::Recreated,
+        "ResourceClaim" if controller == "Pod" => Verdict::Recreated,
         "ReplicaSet" if controller == "Deployment" => Verdict::Recreated,
         "ControllerRevision" if ["StatefulSet", "DaemonSet"].contains(&controller) => Verdict::Recreated,
         "Endpoints" if !around.selectorless.contains(&Key::of(object)) => Verdict::Recreated,
@@ -100,6 +101,7 @@ fn verdict(item: &Item, around: &Surroundings) -> Verdict {
         "StorageClass" | "CSIDriver" | "VolumeAttributesClass" | "VolumeSnapshotClass" => {
             Verdict::Lost("a tenant uses the host's storage, and sees its StorageClasses")
         }
+        "DeviceClass" => Verdict::Lost("a tenant sees those of the host's that its class offers"),
         "VolumeSnapshot" | "VolumeSnapshotContent" => Verdict::Lost("snapshots are not moved"),
         "ConfigMap" if Key::of(object) == Key::new("kube-system", "coredns") => {
             Verdict::Lost("the tenant has a Corefile of its own; repeat your edits there")

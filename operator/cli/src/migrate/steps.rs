@@ -138,7 +138,7 @@ impl<C: Clusters> Migration<'_, C> {
     fn record(&mut self, importer: Importer<'_>) -> Result<()> {
         ensure!(
             importer.refused.is_empty() || self.skips_refused,
-            "the tenant refuses these. Go on without them with --skip-refused, or roll back and remove the cause:\n  {}",
+            "the tenant refuses these. Go on with --skip-refused, or roll back and remove the cause:\n  {}",
             importer.refused.join("\n  ")
         );
         self.journal.uids = importer.uids;

@@ -63,7 +63,10 @@ async fn until_frozen(source: &Api, is_wanted: bool, waiter: Waiter) -> Result<(
 
 /// Refuses the writes that would be lost. Status, Leases, tokens and what vcluster writes as it starts still pass.
 pub async fn freeze(source: &Api, waiter: Waiter) -> Result<()> {
-    let rule = |groups: &[&str], resources: &[&str]| json!({"apiGroups": groups, "apiVersions": ["*"], "resources": resources, "operations": ["CREATE", "UPDATE", "DELETE"]});
+    let rule = |groups: &[&str], resources: &[&str]| {
+        let operations = ["CREATE", "UPDATE", "DELETE"];
+        json!({"apiGroups": groups, "apiVersions": ["*"], "resources": resources, "operations": operations})
+    };
     let passed = [
         rule(&["", "events.k8s.io"], &["events", "nodes", "persistentvolumes"]),
         rule(&["coordination.k8s.io", "authentication.k8s.io", "authorization.k8s.io"], &["*"]),

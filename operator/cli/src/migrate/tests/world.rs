@@ -1,4 +1,4 @@
-//! A host, a vcluster and a tenant in memory, with just enough of their controllers to lose data as the real ones would.
+//! A host, a vcluster and a tenant in memory, with enough of their controllers to lose data as real ones would.
 
 use std::sync::{Arc, Mutex};
 

@@ -18,7 +18,8 @@ stringData:
   tokens: {{ printf "%s,controllers,1,system:masters" ($cert.Key | sha256sum) }}
   controllers: |
     {apiVersion: v1, kind: Config, current-context: a, contexts: [{name: a, context: {cluster: a, user: a}}],
-     clusters: [{name: a, cluster: {server: "https://localhost:8443", certificate-authority: /pki/certificate-authority}}],
+     clusters: [{name: a, cluster: {server: "https://localhost:8443",
+                                    certificate-authority: /pki/certificate-authority}}],
      users: [{name: a, user: {token: "{{ $cert.Key | sha256sum }}"}}]}
 ---
 apiVersion: v1
@@ -76,7 +77,8 @@ spec:
           command:
             - /usr/local/bin/kube-controller-manager
             - --kubeconfig=/pki/controllers
-            - --controllers=deployment,replicaset,statefulset,serviceaccount,root-ca-cert-publisher,endpoint,endpointslice
+            - --controllers=deployment,replicaset,statefulset,serviceaccount
+            - --controllers=root-ca-cert-publisher,endpoint,endpointslice
             - --leader-elect=false
             - --secure-port=0
           volumeMounts: [{name: pki, mountPath: /pki}]

@@ -10,6 +10,11 @@ use sublet_core::json::Json;
 
 /// A reader that has gone, as `head` does, is no error.
 pub fn print(text: &str) -> Result<()> {
+    if cfg!(test) {
+        // The test harness captures only what the macros write.
+        println!("{text}");
+        return Ok(());
+    }
     let mut out = io::stdout().lock();
     match writeln!(out, "{}", text.trim_end_matches('\n')).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -18,6 +23,9 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn note(text: &str) {
+    if cfg!(test) {
+        return eprintln!("{text}");
+    }
     let _ = writeln!(io::stderr(), "{}", text.lines().map(plain).collect::<Vec<_>>().join("\n"));
 }
 

@@ -19,7 +19,7 @@ const CART: Resource = Resource::new("shop.test/v1", "Cart", "carts");
 const APPLY: &str = "dev --apply --set controlPlane.optimizeFor=Speed";
 const STEPS: [&str; 9] =
     ["Create", "Pause", "Import", "StopSource", "StopPods", "MoveVolumes", "Services", "Admission", "Start"];
-const UNDO_STEPS: [&str; 4] = ["StopTenant", "DeleteTenant", "Restore", "StartSource"];
+const UNDO_STEPS: [&str; 5] = ["StopTenant", "DeleteTenant", "Restore", "StartSource", "CleanUp"];
 
 /// `loaded` is the directory of the charts.
 pub async fn run(loaded: &str) -> Result<()> {
@@ -30,7 +30,8 @@ pub async fn run(loaded: &str) -> Result<()> {
 
     kill_in_each(&stand_in, APPLY, &STEPS[..3]).await?;
     Box::pin(check_freeze(&stand_in)).await?;
-    kill_in_each(&stand_in, "dev --apply --skip-refused", &STEPS[3..6]).await?;
+    kill_in_each(&stand_in, "dev --apply --skip-refused", &STEPS[3..5]).await?;
+    kill_between_claims(&stand_in).await?;
     Box::pin(roll_back(&stand_in, &rows)).await?;
     stand_in.source.kubectl(&["delete", "service", "claimed", "--namespace", SHOP]).await?;
     println!("Killed in each step up to the volumes' move, and rolled back from there.");
@@ -147,20 +148,34 @@ async fn check_freeze(stand_in: &StandIn) -> Result<()> {
 
 /// Runs the command once for each step, and kills it with SIGKILL shortly after that step has begun.
 async fn kill_in_each(stand_in: &StandIn, words: &str, steps: &[&str]) -> Result<()> {
-    for (step, delay) in steps.iter().zip([0, 20, 40].into_iter().cycle()) {
+    for (step, delay) in steps.iter().zip([20, 0, 40].into_iter().cycle()) {
         let mut run = stand_in.spawn(words)?;
         until_step(&mut run, step).await?;
-        let _ = tokio::time::timeout(Duration::from_millis(delay), run.wait()).await;
-        run.kill().await?;
+        if tokio::time::timeout(Duration::from_millis(delay), run.wait()).await.is_err() {
+            run.kill().await?;
+        }
         println!("Killed `{words}` in {step}.");
     }
     Ok(())
 }
 
+/// Kills the command as soon as it has deleted one of vcluster's PVCs.
+async fn kill_between_claims(stand_in: &StandIn) -> Result<()> {
+    let mut run = stand_in.spawn("dev --apply --skip-refused")?;
+    until_step(&mut run, "MoveVolumes").await?;
+    while stand_in.home.list(PVC, MARKER).await?.len() == stand_in.volumes {
+        ensure!(run.try_wait()?.is_none(), "sublet migrate has ended, and moved no PVC");
+    }
+    Ok(run.kill().await?)
+}
+
 async fn roll_back(stand_in: &StandIn, rows: &[String]) -> Result<()> {
     let home = &stand_in.home;
     kill_in_each(stand_in, "dev --rollback", &UNDO_STEPS).await?;
-    stand_in.migrate("dev --rollback").await?;
+    // The last step may have ended before the signal came.
+    if stand_in.migrate(NAME).await?.contains("is being rolled back") {
+        stand_in.migrate("dev --rollback").await?;
+    }
     ensure!(rows_in_source(stand_in).await? == rows, "the rows have changed");
     check_policies(&home.cluster, &home.name, MARKER, "Delete").await?;
     ensure!(home.list(VIRTUAL_CLUSTER, "").await?.is_empty(), "the tenant is still there");

@@ -47,6 +47,7 @@ pub enum Undo {
     DeleteTenant,
     Restore,
     StartSource,
+    CleanUp,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

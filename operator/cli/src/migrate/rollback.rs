@@ -29,17 +29,19 @@ pub async fn run(migration: &mut Migration<'_, impl Clusters>) -> Result<()> {
             }
             Some(step @ Undo::DeleteTenant) => {
                 announce(began, step, "deleting the VirtualCluster");
-                Box::pin(tenant::delete(migration.host, &migration.journal, migration.waiter))
-                    .await
-                    .map(|()| Undo::Restore)
+                tenant::delete(migration.host, &migration.journal).await.map(|()| Undo::Restore)
             }
             Some(step @ Undo::Restore) => {
                 announce(began, step, "giving the source what was taken from it");
                 Box::pin(restore(migration)).await.map(|()| Undo::StartSource)
             }
-            _ => {
-                announce(began, Undo::StartSource, "letting the source take changes again");
-                Box::pin(start_source(migration)).await?;
+            Some(step @ Undo::StartSource) => {
+                announce(began, step, "letting the source take changes again");
+                Box::pin(start_source(migration)).await.map(|()| Undo::CleanUp)
+            }
+            Some(Undo::CleanUp) | None => {
+                announce(began, Undo::CleanUp, "the source runs; waiting for the VirtualCluster to go");
+                Box::pin(tenant::clean_up(migration.host, &migration.journal, migration.waiter)).await?;
                 return migration.store.remove().await;
             }
         };
@@ -81,6 +83,9 @@ async fn restore(migration: &mut Migration<'_, impl Clusters>) -> Result<()> {
     let (host, waiter, journal) = (migration.host, migration.waiter, &mut migration.journal);
     let id = TenantId::of(&journal.tenant());
     let kept = all(journal.volumes.iter().map(|volume| give_back(host, &id, volume, waiter))).await?;
+    if !journal.copies.is_empty() {
+        vcluster::free_addresses(host, id.as_str(), "", waiter).await?;
+    }
     let refused = vcluster::restore(host, &journal.copies, waiter).await?;
     journal.warn(kept.into_iter().flatten().chain(refused));
     vcluster::redirect(host, &journal.service, None).await

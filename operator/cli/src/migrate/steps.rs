@@ -255,7 +255,7 @@ impl<C: Clusters> Migration<'_, C> {
         let (host, key, is_admission) = (self.host, self.journal.tenant(), step == Step::Admission);
         if let Some(vcluster) = self.journal.vcluster().filter(|_| !is_admission) {
             self.stop_pods().await?;
-            vcluster::free_addresses(host, &vcluster, self.waiter).await?;
+            vcluster::free_addresses(host, &vcluster.namespace, &vcluster::marker(&vcluster), self.waiter).await?;
             vcluster::redirect(host, &self.journal.service, Some(&TenantId::of(&key))).await?;
         }
         let tenant = self.clusters.tenant(&key).await?;

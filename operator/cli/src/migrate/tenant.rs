@@ -72,13 +72,20 @@ pub async fn start(host: &Api, journal: &Journal, waiter: Waiter) -> Result<()> 
     until_ready(host, &journal.tenant(), waiter).await
 }
 
-pub async fn delete(host: &Api, journal: &Journal, waiter: Waiter) -> Result<()> {
-    if let Some(cluster) = find(host, journal).await? {
+/// It does not wait. The workload namespace can take minutes to go, and the source need not be down for those.
+pub async fn delete(host: &Api, journal: &Journal) -> Result<()> {
+    if let Some(cluster) = find(host, journal).await?.filter(|cluster| !cluster.is_terminating()) {
         let address = VIRTUAL_CLUSTER.of(&cluster);
-        if !cluster.is_terminating() {
-            host.merge(&address, &json!({"spec": {"deletionProtection": false, "deletionPolicy": "Delete"}})).await?;
-        }
-        waiter.remove(host, &address, cluster.uid()).await?;
+        host.merge(&address, &json!({"spec": {"deletionProtection": false, "deletionPolicy": "Delete"}})).await?;
+        host.delete(&address, cluster.uid(), None).await?;
+    }
+    Ok(())
+}
+
+/// Waits until the deleted tenant is gone, and then deletes what was created for it.
+pub async fn clean_up(host: &Api, journal: &Journal, waiter: Waiter) -> Result<()> {
+    if let Some(cluster) = find(host, journal).await? {
+        waiter.remove(host, &VIRTUAL_CLUSTER.of(&cluster), cluster.uid()).await?;
     }
     let workloads = NAMESPACE.at("", TenantId::of(&journal.tenant()).as_str());
     let is_gone = async || {

@@ -133,26 +133,27 @@ pub fn saved(resource: Resource, object: &Value) -> Item {
     Item::new(resource, kept)
 }
 
-async fn list(host: &Api, vcluster: &Key, resource: Resource) -> Result<Vec<Value>> {
-    let listed = host.list(resource, &vcluster.namespace, Filter::labels(&marker(vcluster))).await;
-    Ok(ignore_not_found(listed)?.unwrap_or_default())
+/// The host may not serve the kinds of route.
+async fn list(host: &Api, resource: Resource, namespace: &str, labels: &str) -> Result<Vec<Value>> {
+    Ok(ignore_not_found(host.list(resource, namespace, Filter::labels(labels)).await)?.unwrap_or_default())
 }
 
 /// What the cut-over deletes, and a rollback creates again. Without its copy, vcluster would delete a started pod.
 pub async fn copies(host: &Api, vcluster: &Key) -> Result<Vec<Item>> {
     let mut copies = Vec::new();
     for resource in ADDRESSED.into_iter().chain([POD]) {
-        let objects = list(host, vcluster, resource).await?;
+        let objects = list(host, resource, &vcluster.namespace, &marker(vcluster)).await?;
         let live = objects.iter().filter(|object| !object.is_terminating() && !is_finished(object));
         copies.extend(live.map(|object| saved(resource, object)));
     }
     Ok(copies)
 }
 
-pub async fn free_addresses(host: &Api, vcluster: &Key, waiter: Waiter) -> Result<()> {
+/// Deletes the Services, Ingresses and routes that have these labels.
+pub async fn free_addresses(host: &Api, namespace: &str, labels: &str, waiter: Waiter) -> Result<()> {
     for resource in ADDRESSED {
-        if !list(host, vcluster, resource).await?.is_empty() {
-            waiter.remove_all(host, resource, &vcluster.namespace, &marker(vcluster)).await?;
+        if !list(host, resource, namespace, labels).await?.is_empty() {
+            waiter.remove_all(host, resource, namespace, labels).await?;
         }
     }
     Ok(())

@@ -58,7 +58,7 @@ fn keep_tenant(
     for name in pods.names()?.iter().filter(|name| !tenant.pods.contains_key(*name)) {
         failures.note(id, name, unmount_if_empty(&pods, name));
     }
-    for name in links.names()?.iter().filter(|name| !tenant.links.contains_key(*name)) {
+    for name in &links.names()? {
         failures.note(id, name, unlink_if_dangling(&pods, &links, name));
     }
     if wanted.is_none() && pods.names()?.is_empty() && links.names()?.is_empty() {
@@ -88,7 +88,7 @@ fn mount(logs: &Directory, pods: &Directory, name: &str, pod: &Pod) -> io::Resul
 
 fn link(pods: &Directory, links: &Directory, name: &str, file: &str) -> io::Result<()> {
     let (target, present) = (format!("{LINKED}{file}"), links.link_target(name));
-    if present.as_ref() == Some(&target) || !pods.has(file)? {
+    if present.as_ref() == Some(&target) || !pods.has_log(file)? {
         return Ok(());
     }
     if present.is_some() {
@@ -112,7 +112,7 @@ fn unmount_if_empty(pods: &Directory, name: &str) -> io::Result<()> {
 fn unlink_if_dangling(pods: &Directory, links: &Directory, name: &str) -> io::Result<()> {
     let target = links.link_target(name).unwrap_or_default();
     match target.strip_prefix(LINKED) {
-        Some(file) if !file.contains("../") && pods.has(file)? => Ok(()),
+        Some(file) if !file.contains("../") && pods.has_log(file)? => Ok(()),
         _ => links.unlink(name),
     }
 }
@@ -147,7 +147,10 @@ mod tests {
             assert_eq!(fs::read_link(home.join("containers/0")).unwrap(), Path::new("/var/log/pods/web/main/0.log"));
             assert!(!home.join("containers/1").is_symlink());
         }
-        fs::remove_file(home.join("pods/web/main/0.log")).unwrap();
+        let rotated = home.join("pods/web/main/0.log.20260101-000000");
+        fs::rename(home.join("pods/web/main/0.log"), &rotated).unwrap();
+        assert!(run(root.path(), &Plan::new()).is_empty() && home.join("containers/0").is_symlink());
+        fs::remove_file(rotated).unwrap();
         assert_eq!(run(root.path(), &Plan::new()), BTreeSet::new());
         assert!(!home.exists());
     }

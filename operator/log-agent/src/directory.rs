@@ -44,11 +44,11 @@ impl Directory {
         }
     }
 
-    /// Whether there is an entry at this relative path.
-    pub fn has(&self, path: &str) -> io::Result<bool> {
+    /// Whether there is a log at this relative path. While the kubelet rotates one, it has only a longer name.
+    pub fn has_log(&self, path: &str) -> io::Result<bool> {
         match path.split_once('/') {
-            Some((first, rest)) => self.child(first)?.map_or(Ok(false), |child| child.has(rest)),
-            None => Ok(fs::statat(&self.0, path, AtFlags::SYMLINK_NOFOLLOW).is_ok()),
+            Some((first, rest)) => self.child(first)?.map_or(Ok(false), |child| child.has_log(rest)),
+            None => Ok(self.names()?.iter().any(|name| name.starts_with(path))),
         }
     }
 

@@ -15,8 +15,8 @@ const TOO_OLD: &str = "Sublet runs 1.32 and later, so the tenant gets 1.32; chec
 const UPSTREAM: &str = "Sublet runs Kubernetes' own images; see the class's images";
 const IN_USE: &str = "Sublet copies only those that a pod or another copy uses";
 const OWN_PVS: Rule = Hint(
-    "a tenant's own PVs stay in the tenant, and pods mount only those on the NFS exports in the class's \
-     workloads.volumeSources",
+    "pods mount a tenant's own PVs only within the class's workloads.volumeSources, and its workloads.hostVolumes \
+     offers the host's",
 );
 const PROVISIONED: Rule = Hint("only the host's StorageClasses provision; a tenant's own can only bind its own PVs");
 const PRIORITIES: Rule = Hint(

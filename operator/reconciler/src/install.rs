@@ -183,6 +183,8 @@ impl Webhooks<'_> {
             match_conditions: Some(vec![condition("binds-a-tenants-pvc", &binds)]),
             // A tenant that got someone else's data during an outage could not give it back. The binder retries.
             failure_policy: Some("Fail".into()),
+            // The binder has one worker for the whole host, and it waits for this.
+            timeout_seconds: Some(2),
             ..self.webhook("volumes", "bind", rule(&[""], "v1", &[sublet_core::resource::PV.plural], &["UPDATE"]))
         }
     }

@@ -72,11 +72,14 @@ pub fn follow(cx: &mut Context<'_>, address: &Address, current: Option<&Value>) 
     true
 }
 
+fn bound_copy(cx: &Context<'_>, host: &Value) -> Option<Value> {
+    let name = host.at("spec.claimRef.name").as_str()?;
+    cx.get(Side::Host, &PVC.at(cx.settings.id.as_str(), name)).filter(|held| own::is_claimed_by(host, held))
+}
+
 /// The tenant's PVC whose copy the host has bound to the PV. It is about to state that.
 fn holder(cx: &Context<'_>, host: &Value) -> Option<Value> {
-    let name = host.at("spec.claimRef.name").as_str()?;
-    let held = cx.get(Side::Host, &PVC.at(cx.settings.id.as_str(), name));
-    let held = held.filter(|held| own::is_claimed_by(host, held))?;
+    let held = bound_copy(cx, host)?;
     cx.get(Side::Tenant, &PVC.keyed(&copy::original_key(&held)?)).filter(|pvc| copy::is_copy_of(&held, pvc))
 }
 
@@ -87,7 +90,12 @@ fn reserve(cx: &mut Context<'_>, mirror: &Value, host: &Value) {
     let waits =
         volumes::reservation(mirror).is_some() || cx.get(Side::Tenant, &PVC.keyed(&key)).is_some_and(is_binding);
     let pvc = if waits { HostName::of(&key).to_string() } else { NO_PVC.to_owned() };
-    if volumes::reservation(host).map_or(waits, |reserved| reserved != pvc) {
+    if let Some(kept) = bound_copy(cx, host).filter(|held| waits && held.annotation(names::STORE) != Some(cx.store)) {
+        let key = copy::original_key(&kept).unwrap_or_default();
+        let message =
+            format!("the host keeps this PV for the PVC {key}, which a restore has removed: create that again");
+        cx.warn(PV, mirror, "FailedBinding", &message);
+    } else if volumes::reservation(host).map_or(waits, |reserved| reserved != pvc) {
         ask(cx, &Request::Reserve { pv: host.name().to_owned(), pvc });
     }
 }

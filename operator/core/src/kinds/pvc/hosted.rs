@@ -12,6 +12,10 @@ use crate::sync::fields::NOT_HONORED;
 use crate::sync::{Context, Side, copy};
 use crate::volumes::{self, Request};
 
+/// Annotation on the copy: the UID of its PV on the host. Without a write to the copy, the host's binder would notice a
+/// new PV only at its next resync.
+const HOST_PV: &str = "sublet.dev/volume-uid";
+
 fn own_pv(cx: &Context<'_>, pvc: &Value) -> Option<Value> {
     own::named_pv(cx, pvc).filter(|pv| own::has_own_pv(pvc) && own::is_claimed_by(pv, pvc))
 }
@@ -39,6 +43,8 @@ pub fn follow(cx: &mut Context<'_>, key: &Key, pvc: Option<&Value>, copy: &Value
     own::bind(cx, pvc);
     let mut wanted = copy::blank(cx, PVC, pvc);
     wanted.set("spec", copy["spec"].pick(&["accessModes", "resources", "storageClassName", "volumeMode"]));
+    let host = on_host(cx, copy);
+    wanted.set_annotation(HOST_PV, host.as_ref().map(Json::uid));
     cx.ensure(Side::Host, PVC.of(copy), Some(copy), wanted);
 
     let Some(pv) = pv.filter(|_| !copy.is_terminating()) else { return };
@@ -48,7 +54,7 @@ pub fn follow(cx: &mut Context<'_>, key: &Key, pvc: Option<&Value>, copy: &Value
                 host.text("spec.claimRef.uid") == copy.uid()
                     && volumes::mutable_terms(&host["spec"]) == volumes::mutable_terms(&spec)
             };
-            if !on_host(cx, copy).is_some_and(is_current) {
+            if !host.is_some_and(is_current) {
                 ask(cx, &Request::Ensure { pvc: copy.name().to_owned(), spec });
             }
         }

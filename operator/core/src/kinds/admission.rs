@@ -77,7 +77,7 @@ fn plan(cx: &mut Context<'_>, _: &Key) {
     refuse_while_overfull(cx, &from_users);
     refuse_unvouched_annotations(cx);
     pod::notices::keep_policy(cx);
-    super::devices::keep_policies(cx);
+    super::devices::policy::keep_policies(cx);
     pod::logs::keep_policy(cx);
 
     if cx.settings.nodes.own_nodes {

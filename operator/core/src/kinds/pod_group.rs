@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::pod::prerequisites::Lack;
-use super::pod::priority_class;
+use super::pod::lack::Lack;
+use super::pod::translate::priority_class;
 use crate::json::Json;
 use crate::resource::{Key, POD_GROUP};
 use crate::settings::Settings;

@@ -5,7 +5,8 @@
 
 use serde_json::{Value, json};
 
-use super::{fields, mirrors, offered};
+use super::offer::offered;
+use super::{fields, mirrors};
 use crate::json::Json;
 use crate::patch::with_resource_version;
 use crate::resource::{Key, POD, RESOURCE_CLAIM};

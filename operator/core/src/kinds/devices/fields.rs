@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{grants, offered};
+use super::offer::{grants, offered};
 use crate::bounds::refusal;
 use crate::json::Json;
 use crate::settings::Settings;

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::grants;
+use super::offer::grants;
 use crate::json::Json;
-use crate::kinds::pod::term_matches;
+use crate::kinds::pod::placement::term_matches;
 use crate::kinds::{host_classes, node};
 use crate::names::MIRROR;
 use crate::resource::{DEVICE_CLASS, NODE};

@@ -2,11 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{fields, offered, unavailable};
+use super::fields;
+use super::offer::{offered, unavailable};
 use crate::bounds::refusal;
 use crate::json::Json;
 use crate::kinds::pod::fields::CONTAINERS;
-use crate::kinds::pod::prerequisites::Lack;
+use crate::kinds::pod::lack::Lack;
 use crate::names::HostName;
 use crate::resource::{Key, RESOURCE_CLAIM};
 use crate::settings::Settings;

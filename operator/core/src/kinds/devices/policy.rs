@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::fields::{ADMIN_ACCESS, configurable};
-use super::{is_synced, offered};
+use super::offer::{is_synced, offered};
 use crate::bounds::refusal;
 use crate::names::SYNCER_USER;
 use crate::resource::{ADMISSION_POLICY, ADMISSION_POLICY_BINDING, RESOURCE_CLAIM};

@@ -1,5 +1,6 @@
 use k8s_openapi::api::resource::v1 as api;
 use serde_json::{Value, json};
+use sublet_crds::DeviceClassGrant;
 
 use super::*;
 use crate::json::{Json, merge};

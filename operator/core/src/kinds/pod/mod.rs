@@ -7,11 +7,12 @@ mod ending;
 pub(super) mod fields;
 mod identity;
 mod imposed;
+pub(super) mod lack;
 pub(super) mod logs;
 pub(super) mod mesh;
 mod nomination;
 pub(super) mod notices;
-mod placement;
+pub(super) mod placement;
 mod preemption;
 pub(super) mod prerequisites;
 mod references;
@@ -23,15 +24,13 @@ mod status;
 #[cfg(test)]
 mod tests;
 pub(super) mod token;
-mod translate;
+pub(super) mod translate;
 mod update;
 
 use downward::{TOPOLOGY_LABELS, TOPOLOGY_LABELS_SINCE};
 pub use identity::{HELPER, HOSTS_DIRECTORY};
 use placement::Decision;
-pub(super) use placement::term_matches;
 use serde_json::{Value, json};
-pub(super) use translate::priority_class;
 
 use crate::json::Json;
 use crate::kinds::{dns, node};

@@ -5,8 +5,10 @@ use std::time::Duration;
 use k8s_openapi::api::admissionregistration::v1::Validation;
 use serde_json::Value;
 
+use super::lack::Lack;
 use crate::json::Json;
-use crate::kinds::{devices, pod_group};
+use crate::kinds::devices::{offer, pods};
+use crate::kinds::pod_group;
 use crate::reason::Reason;
 use crate::report::Problem;
 use crate::settings::Settings;
@@ -16,13 +18,8 @@ use crate::sync::fields::validation;
 /// A new pod usually waits a moment for them, which is worth no Event.
 const USUAL_WAIT: Duration = Duration::from_secs(5);
 
-pub enum Lack {
-    Refused(String),
-    Awaited(String),
-}
-
 pub fn are_met(cx: &mut Context<'_>, pod: &Value) -> Result<bool, Problem> {
-    match devices::pods::await_claims(cx, pod).and_then(|()| pod_group::await_group(cx, pod)) {
+    match pods::await_claims(cx, pod).and_then(|()| pod_group::await_group(cx, pod)) {
         Ok(()) => Ok(true),
         Err(Lack::Refused(why)) => Err(Reason::Unsupported.because(why)),
         Err(Lack::Awaited(what)) => {
@@ -37,6 +34,6 @@ pub fn are_met(cx: &mut Context<'_>, pod: &Value) -> Result<bool, Problem> {
 /// Refuses the fields of a pod that this tenant cannot use.
 pub fn validations(settings: &Settings) -> impl Iterator<Item = Validation> {
     let fields =
-        [("resourceClaims", devices::unavailable(settings)), ("schedulingGroup", pod_group::unavailable(settings))];
+        [("resourceClaims", offer::unavailable(settings)), ("schedulingGroup", pod_group::unavailable(settings))];
     fields.into_iter().filter_map(|(field, why)| Some(validation(format!("!object.spec.?{field}.hasValue()"), why?)))
 }

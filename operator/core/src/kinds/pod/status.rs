@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::nomination;
 use super::update::{POD_RESIZE_SINCE, for_pod};
 use crate::json::{Json, timestamp};
-use crate::kinds::devices;
+use crate::kinds::devices::pods::is_claimed;
 use crate::resource::POD;
 use crate::sync::scrub::Scrubber;
 use crate::sync::{Context, Side, Verb, copy};
@@ -90,9 +90,8 @@ pub fn translate(cx: &Context<'_>, pod: &Value, copy: &Value, updated: bool) -> 
         status.visit(&format!("{list}[]"), &mut |container| {
             let asked = spec(container).map_or(&Value::Null, |spec| &spec["resources"]);
             hide_defaults(container, asked);
-            let is_asked = |resource: &Value| {
-                !asked["requests"][resource.text("name")].is_null() || devices::pods::is_claimed(asked, resource)
-            };
+            let is_asked =
+                |resource: &Value| !asked["requests"][resource.text("name")].is_null() || is_claimed(asked, resource);
             container.retain("allocatedResourcesStatus", |resource| {
                 cx.settings.minor >= DEVICE_HEALTH_SINCE && is_asked(resource)
             });

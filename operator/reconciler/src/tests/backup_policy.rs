@@ -80,6 +80,7 @@ async fn a_classs_backup_runs_in_the_operators_namespace_with_nothing_from_the_t
     host.assert_condition("Stalled", "NotAllowed", "its own destination, schedule");
     let planted = json!({"spec": {"template": {"spec": {"priorityClassName": "planted"}}}});
     host.api.put(&STATEFUL_SET.keyed(&host.names.key), planted);
+    host.api.remove(&POD.keyed(&host.names.pod(0)));
     host.now += Duration::from_hours(24);
     let required = until_job(&mut host, "Save").await;
     assert!(required.namespace() == "sublet-system" && !required.to_string().contains("planted"), "{required}");

@@ -3,10 +3,11 @@
 
 # Prints its image.
 cmd_load-opentelemetry() (
-  local archives=() module=github.com/open-telemetry/opentelemetry-collector-contrib/receiver/filelogreceiver image
+  local archives=() image
   require_up
   build_programs opentelemetry
-  image=sublet.test/otelcol:$(required_version opentelemetry "$module")
+  # The tag changes with the sources, since the archive is cached by it.
+  image=sublet.test/otelcol:$(sources opentelemetry | digest)
   cached "$image" --distroless --user 10001:10001 --entrypoint /otelcol "$PROGRAMS/opentelemetry/bin/otelcol:/otelcol"
   load_everywhere "${archives[@]}"
   echo "$image"

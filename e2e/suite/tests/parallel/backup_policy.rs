@@ -44,12 +44,12 @@ async fn a_class_backs_up_its_tenants_and_each_restores_only_its_own_or_what_it_
     let live = async {
         let later = SECRET.at("app", "later");
         tenant.create(&later, json!({})).await?;
-        sublet(&home.cluster, &home.name, "restore dev --backup second --timeout 5m").await?;
+        sublet(&home.cluster, &home.name, "restore dev --backup second").await?;
         ensure!(eventually("the API answers", async || Ok(tenant.api.get(&later).await?)).await?.is_none());
         // What the restore replaced was saved at the class's destination too.
         let files = home.exec("s3", &format!("ls {FOLDER}/{folder}")).await?;
         let saved = files.lines().find(|file| file.ends_with("_before-restore.sublet")).context("nothing was saved")?;
-        let line = format!("restore dev --file {saved} --only-namespace app --as earlier --timeout 3m");
+        let line = format!("restore dev --file {saved} --only-namespace app --as earlier");
         let (_, _, errors) = try_sublet(&home.cluster, &home.name, &line).await?;
         ensure!(errors.contains("Missing: PersistentVolumeClaim keeper."), "that file has no volumes, but: {errors}");
         tenant.get(&SECRET.at("earlier", "later")).await?;
@@ -71,7 +71,7 @@ async fn an_old_file_expires(home: &Space, folder: &str) -> Result<String> {
     let etcd = first.rsplit('_').next().context("there is no file")?;
     let [old, of_lost] = [etcd, "lost.sublet"].map(|ending| format!("{}_dev_20200101T000000Z_a_{ending}", home.name));
     home.exec("s3", &format!("cd {FOLDER}/{folder} && cp {first} {old} && cp {first} {of_lost}")).await?;
-    sublet(&home.cluster, &home.name, "backup dev --name second --timeout 3m").await?;
+    sublet(&home.cluster, &home.name, "backup dev --name second").await?;
     let second = home.get(BACKUP, "second").await?.text("status.file").to_owned();
     let files = home.exec("s3", &format!("cd {FOLDER}/{folder} && ls *.sublet")).await?;
     let expected = BTreeSet::from([&first, &second, &of_lost].map(String::as_str));
@@ -100,12 +100,11 @@ async fn clone_with_a_grant(home: &Space, mut spec: Value, file: &str) -> Result
     // Even in its own folder and under its own name, the file does not open with its key.
     let (name, renamed) = (&home.name, file.replacen("_dev_", "_clone_", 1));
     home.exec("s3", &format!("cd {FOLDER}/{name} && mkdir clone && cp dev/{file} clone/{renamed}")).await?;
-    let (_, _, errors) =
-        try_sublet(&home.cluster, name, &format!("restore clone --file {renamed} --timeout 3m")).await?;
+    let (_, _, errors) = try_sublet(&home.cluster, name, &format!("restore clone --file {renamed}")).await?;
     ensure!(errors.contains("another key"), "{errors}");
 
     let grant = json!({"from": format!("{name}/dev"), "to": format!("{name}/clone")});
     home.cluster.api.merge(&class, &json!({"spec": {"backups": {"clones": [grant]}}})).await?;
-    sublet(&home.cluster, name, "restore clone --backup second --timeout 5m").await?;
+    sublet(&home.cluster, name, "restore clone --backup second").await?;
     Tenant::open(&home.cluster, &address).await
 }

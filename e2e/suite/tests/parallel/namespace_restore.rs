@@ -52,7 +52,7 @@ async fn one_namespace_is_restored_beside_its_original_which_keeps_running() -> 
     let old = ManuallyDrop::new(Space { cluster: Cluster::clone(&tenant), name: "old".into() });
     fill(&shop).await?;
     refuse_one_object(&tenant).await?;
-    sublet(&home.cluster, &home.name, "backup dev --timeout 3m").await?;
+    sublet(&home.cluster, &home.name, "backup dev").await?;
     shop.merge(SECRET, "password", json!({"stringData": {"word": "newer"}})).await?;
     shop.exec("keeper", "echo newer > /data/file").await?;
     let control_plane = tenant.host.get(&tenant.control_plane_address()).await?;
@@ -62,7 +62,7 @@ async fn one_namespace_is_restored_beside_its_original_which_keeps_running() -> 
         ("shop", "the namespace exists"),
         ("shop --as old", "Missing: ConfigMap refused, PersistentVolumeClaim scratch."),
     ] {
-        let line = format!("restore dev --latest --timeout 4m --only-namespace {flags}");
+        let line = format!("restore dev --latest --only-namespace {flags}");
         let (code, _, errors) = try_sublet(&home.cluster, &home.name, &line).await?;
         ensure!(code == Some(1) && errors.contains(words), "{flags}: it exits with {code:?}: {errors}");
     }

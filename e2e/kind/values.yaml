@@ -1,3 +1,4 @@
+logAgent: {enabled: true, tolerations: []}
 # Small requests let all tenants of a run fit. `versions` stays unset, since the shipped catalogue is under test.
 defaultClass:
   spec:

@@ -182,6 +182,7 @@ fn entry(key: &Key, copy: Option<&Value>, user: Option<&Value>) -> Entry {
     };
     let copy = match copy {
         None => return left_out("the host has no volume for it: it is Lost or refused, or its PV is the tenant's own"),
+        Some(copy) if sublet_core::volumes::names_own_pv(copy) => return left_out("its PV is the tenant's own"),
         Some(copy) if copy.is_terminating() => return left_out("it is being deleted"),
         Some(copy) if copy.text("status.phase") != "Bound" => return left_out("it is not bound"),
         Some(copy) if copy.text("spec.volumeMode") == "Block" => {

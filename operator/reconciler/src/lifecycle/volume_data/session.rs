@@ -262,7 +262,8 @@ fn failure(pod: &Pod) -> Option<String> {
     let lines = json_lines(&end.message.as_deref().unwrap_or_default().into());
     let last = |kind: &str| lines.iter().rfind(|line| line.text("message_type") == kind);
     let error = last("error").map(|error| format!("{}: {}", error.text("item"), error.text("error.message")));
-    let said: Vec<_> = error.into_iter().chain(last("exit_error").map(|exit| exit.text("message").into())).collect();
+    let said: Vec<_> =
+        error.into_iter().chain(last("exit_error").map(|exit| exit.text("message").trim().into())).collect();
     let plain = || last_line(end).filter(|line| !line.starts_with('{')).or(end.reason.as_deref()).map(str::to_owned);
     if said.is_empty() { plain() } else { Some(said.join("; ")) }
 }

@@ -53,7 +53,7 @@ pub struct Statistics {
     api: Api,
     store: Arc<Store>,
     kubelets: Kubelets,
-    replicas: Replicas,
+    replicas: Arc<Replicas>,
     /// Reads run here, and not on the webhooks' thread.
     runtime: Handle,
     readings: Mutex<HashMap<(String, Route), Reading>>,
@@ -64,7 +64,7 @@ pub struct Statistics {
 impl Statistics {
     pub fn new(api: Api, store: Arc<Store>, runtime: Handle) -> Self {
         let (kubelets, replicas) =
-            (Kubelets::new(api.clone(), &store.install), Replicas::new(api.clone(), store.clone()));
+            (Kubelets::new(api.clone(), &store.install), Replicas::watch(api.clone(), store.clone()));
         let (reads, memory) = (Semaphore::new(READS_AT_ONCE), Memory::new(MEMORY_FOR_EACH, MEMORY_FOR_ALL));
         Self { api, store, kubelets, replicas, runtime, readings: Mutex::default(), reads, memory }
     }
@@ -116,7 +116,7 @@ impl Statistics {
 
     /// The answer of the replica that reads this node. `None` if it is this one, or that one is down.
     async fn relay(&self, node: &str, path: &str, token: &str) -> Option<Response> {
-        let reader = self.replicas.reader_of(node).await?;
+        let reader = self.replicas.reader_of(node)?;
         let request = http::Request::get(path).header(AUTHORIZATION, format!("Bearer {token}")).header(RELAYED, "true");
         let reply = timeout(RELAY_DEADLINE, reader.send(request.body(Vec::new()))).await.ok()?;
         Some(lines::relay(reply.ok()?, Shares::LIMIT))

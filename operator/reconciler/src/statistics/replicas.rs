@@ -1,15 +1,16 @@
 //! Which replica of the operator reads a node. All choose the same one, by a hash of its name and the node's.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use serde_json::Value;
 use sublet_core::json::Json;
 use sublet_core::names::hash;
-use sublet_core::resource::{Key, POD};
-use sublet_runtime::api::{self, Api, Filter};
-use tokio::sync::Mutex;
+use sublet_core::resource::{Keep, Key, POD};
+use sublet_runtime::api::{self, Api};
+use sublet_runtime::cache::{Cache, Notice};
 use x509_parser::pem::Pem;
 
 use crate::names::hostname;
@@ -18,39 +19,41 @@ use crate::run::WEBHOOK_PORT;
 use crate::store::Store;
 
 const LABELS: &str = "app.kubernetes.io/name=sublet,app.kubernetes.io/component=operator";
-const LIST_PERIOD: Duration = Duration::from_secs(10);
-const LIST_DEADLINE: Duration = Duration::from_secs(3);
-
-/// A pod's name, and a client of it.
-type Replica = (String, Api);
 
 pub struct Replicas {
-    api: Api,
     store: Arc<Store>,
-    /// With the time of the list.
-    known: Mutex<Option<(Instant, Vec<Replica>)>>,
+    /// A client of each pod that is Ready, by its name.
+    serving: Mutex<HashMap<String, Api>>,
 }
 
 impl Replicas {
-    pub fn new(api: Api, store: Arc<Store>) -> Self {
-        Self { api: api.with_limits(LIST_DEADLINE, 4 << 20), store, known: Mutex::default() }
+    /// A watch, so that the replicas still agree while the host's API is slow.
+    pub fn watch(api: Api, store: Arc<Store>) -> Arc<Self> {
+        let replicas = Arc::new(Self { store, serving: Mutex::default() });
+        let noting = replicas.clone();
+        let listener = Box::new(move |notice: Notice<'_>| noting.note(notice));
+        let pods = Cache::new(POD, &replicas.store.install.namespace, LABELS, Keep::Whole, listener);
+        tokio::spawn(async move { Box::pin(pods.run(&api)).await });
+        replicas
     }
 
     /// `None` if it is this one.
-    pub async fn reader_of(&self, node: &str) -> Option<Api> {
-        let mut known = self.known.lock().await;
-        if known.as_ref().is_none_or(|(listed, _)| listed.elapsed() > LIST_PERIOD) {
-            let listed = self.list().await.inspect_err(|error| tracing::warn!(%error, "cannot list the replicas"));
-            *known = Some((Instant::now(), listed.unwrap_or_default()));
-        }
-        let (name, api) = known.as_ref()?.1.iter().max_by_key(|(name, _)| hash(&[name, node]))?;
+    pub fn reader_of(&self, node: &str) -> Option<Api> {
+        let serving = self.serving.lock();
+        let (name, api) = serving.iter().max_by_key(|(name, _)| hash(&[name.as_str(), node]))?;
         (*name != self.store.install.pod).then(|| api.clone())
     }
 
-    async fn list(&self) -> Result<Vec<Replica>> {
-        let pods = self.api.list(POD, &self.store.install.namespace, Filter::labels(LABELS)).await?;
-        let serving = pods.iter().filter(|pod| pod.is_condition_true("Ready") && !pod.is_terminating());
-        serving.map(|pod| Ok((pod.name().to_owned(), self.connect(pod)?))).collect()
+    fn note(&self, notice: Notice<'_>) {
+        let (Notice::Changed(pod) | Notice::Removed(pod)) = notice else { return };
+        let mut serving = self.serving.lock();
+        serving.remove(pod.name());
+        if matches!(notice, Notice::Changed(_)) && pod.is_condition_true("Ready") && !pod.is_terminating() {
+            match self.connect(pod) {
+                Ok(api) => drop(serving.insert(pod.name().to_owned(), api)),
+                Err(error) => tracing::warn!(pod = pod.name(), %error, "cannot pass scrapes to a replica"),
+            }
+        }
     }
 
     fn connect(&self, pod: &Value) -> Result<Api> {

@@ -45,9 +45,12 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
     if stays {
         cx.maintains(&address.clone().part("status"), &Value::Null);
     }
+    // A mirror that was Available gets its `claimRef` before it is Bound.
+    let is_claimed =
+        |pv: &Value| wanted.as_ref().is_some_and(|wanted| wanted.at("spec.claimRef.uid") == pv.at("spec.claimRef.uid"));
     match current {
         // The tenant's PV protection controller removes its finalizer only from a PV that is not Bound.
-        Some(current) if current.text("status.phase") != phase => {
+        Some(current) if current.text("status.phase") != phase && (!stays || is_claimed(&current)) => {
             let mut status = current["status"].clone();
             status.set("phase", phase);
             cx.set_status(PV, &current, &status);

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 /// The name of the operator's Service, Lease and webhook configurations.
 pub const NAME: &str = "sublet";
+pub const WEBHOOK_PORT: u16 = 9443;
 
 /// How Sublet is installed.
 #[derive(Clone, Debug, Default)]

@@ -25,14 +25,13 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::apply::Applier;
 use crate::controller::Controller;
 use crate::identity::Identity;
-use crate::options::{Install, NAME};
+use crate::options::{Install, NAME, WEBHOOK_PORT};
 use crate::statistics::Statistics;
 use crate::store::{Store, WorkItem};
 use crate::versions::minor;
 use crate::webhooks::{self, Webhooks};
 use crate::{drains, install, metrics, node_labels};
 
-pub(crate) const WEBHOOK_PORT: u16 = 9443;
 const WORKERS: usize = 8;
 /// The resync period of host-wide work.
 const PERIOD: Duration = Duration::from_secs(15);

@@ -2,7 +2,6 @@
 
 use sublet_core::kinds::component_metrics::Component;
 
-use super::configuration::PKI;
 use crate::names::{ETCD_HEALTH_PORT, hostname};
 use crate::pods::{CONTROLLER_MANAGER, ETCD, SCHEDULER};
 use crate::resolve::Config;
@@ -11,12 +10,12 @@ pub const CONTROLLER_MANAGER_PORT: u16 = 10257;
 pub const SCHEDULER_PORT: u16 = 10259;
 
 /// With no kubeconfig to delegate to, the program admits only certificates of `system:masters`, such as the syncer's.
-pub fn serving_flags(port: u16) -> [(&'static str, String); 4] {
+pub fn serving_flags(port: u16, pki: &str) -> [(&'static str, String); 4] {
     [
         ("secure-port", port.to_string()),
-        ("tls-cert-file", format!("{PKI}/apiserver.crt")),
-        ("tls-private-key-file", format!("{PKI}/apiserver.key")),
-        ("client-ca-file", format!("{PKI}/nodes-ca.crt")),
+        ("tls-cert-file", format!("{pki}/apiserver.crt")),
+        ("tls-private-key-file", format!("{pki}/apiserver.key")),
+        ("client-ca-file", format!("{pki}/nodes-ca.crt")),
     ]
 }
 

@@ -63,7 +63,7 @@ impl Command {
     }
 
     fn with_metrics(mut self, config: &Config<'_>, port: u16) -> Self {
-        for (flag, value) in serving_flags(port) {
+        for (flag, value) in serving_flags(port, PKI) {
             self.set_if(config.spec.control_plane.metrics, &[(flag, &value)]);
         }
         self

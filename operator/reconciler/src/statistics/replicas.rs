@@ -14,8 +14,7 @@ use sublet_runtime::cache::{Cache, Notice};
 use x509_parser::pem::Pem;
 
 use crate::names::hostname;
-use crate::options::NAME;
-use crate::run::WEBHOOK_PORT;
+use crate::options::{NAME, WEBHOOK_PORT};
 use crate::store::Store;
 
 const LABELS: &str = "app.kubernetes.io/name=sublet,app.kubernetes.io/component=operator";

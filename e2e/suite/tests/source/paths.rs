@@ -25,7 +25,7 @@ const OF_CRDS: &str = "controllerName parentRef parentRefs parents spec.from spe
 const OF_OTHERS: &str = "extra omitStages requestURI stageTimestamp userAgent verb object object.deleteOptions \
     object.metadata.generation oldObject oldObject.metadata.generation gitVersion namespaced error.message permType \
     count_only limit password \
-    bytes_done data_added_packed item message_type snapshot_id total_bytes total_bytes_processed \
+    bytes_done client.pem data_added_packed item message_type snapshot_id total_bytes total_bytes_processed \
     cpu fs memory network network.interfaces node podRef podRef.name podRef.namespace pods pvcRef pvcRef.name pvcRef.namespace volume \
     resourceAttributes status.allowed status.authenticated status.user status.user.username user \
     result result.blob api_address current hostNamespace owner owner.uid placement protocols renewSeconds apiserver.crt ca.crt \

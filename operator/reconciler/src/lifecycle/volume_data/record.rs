@@ -196,7 +196,7 @@ fn entry(key: &Key, copy: Option<&Value>, user: Option<&Value>) -> Entry {
         uid: copy.annotation(names::UID).unwrap_or_default().into(),
         snapshot: String::new(),
         storage_class: copy.text("spec.storageClassName").into(),
-        capacity: copy.text("status.capacity.storage").into(),
+        capacity: copy.at("status.capacity")["storage"].text("").into(),
         access_modes: copy.texts("spec.accessModes").map(str::to_owned).collect(),
         node: user.map_or("", |pod| pod.text("spec.nodeName")).into(),
         owner: user.map(|pod| owner(pod, copy.name())).unwrap_or_default(),

@@ -46,13 +46,13 @@ async fn round(stage: &Stage, tenant: &Tenant, space: &Space, added: Range<u32>)
     stream::iter(added).map(create).buffer_unordered(16).try_collect::<()>().await?;
 
     stage.note(backup.clone());
-    let (saving, taken) = peak(&key.name, async {
+    let (saving, taken) = peak(async {
         stage.host.create(&backup, json!({"spec": {"clusterName": key.name}})).await?;
         until(tenant, &backup, |backup| backup.is_condition_true("Ready")).await
     })
     .await?;
     println!("The file has {} MiB", taken.int("status.sizeBytes").unwrap_or_default() >> 20);
-    let (restoring, _) = peak(&key.name, async {
+    let (restoring, _) = peak(async {
         tenant.edit(json!({"backups": {"restore": {"file": taken.text("status.file")}}})).await?;
         until(tenant, &tenant.address, |cluster| cluster.is_observed() && cluster.is_condition_true("Restored")).await
     })
@@ -73,10 +73,9 @@ async fn until(
     .await
 }
 
-/// The most memory, in MiB, that any container of the tenant's Jobs has during `work`.
-async fn peak(tenant: &str, work: impl Future<Output = Result<Value>>) -> Result<(f64, Value)> {
+/// The most memory, in MiB, that any container of a Job has during `work`. No other tenant has one meanwhile.
+async fn peak(work: impl Future<Output = Result<Value>>) -> Result<(f64, Value)> {
     let (earlier, mut most, mut work) = (HashSet::<u32>::from_iter(Process::ids()?), 0.0_f64, Box::pin(work));
-    let pods = ["backup", "verify", "restore"].map(|verb| format!("{tenant}-{verb}-"));
     loop {
         tokio::select! {
             result = &mut work => {
@@ -87,7 +86,7 @@ async fn peak(tenant: &str, work: impl Future<Output = Result<Value>>) -> Result
             () = sleep(PERIOD) => {}
         }
         let new = Process::ids()?.into_iter().filter(|pid| !earlier.contains(pid));
-        let own = new.filter_map(|pid| Process::in_pod(pid, &pods));
+        let own = new.filter_map(Process::of_backup_job);
         most = own.filter_map(|process| process.memory().ok()).fold(most, f64::max);
     }
 }

@@ -44,11 +44,11 @@ impl Process {
         Ok(std::fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
     }
 
-    /// The process, if the name of its pod starts with one of these. It finds those that end before a status names them.
-    pub fn in_pod(pid: u32, prefixes: &[String]) -> Option<Self> {
-        let environment = std::fs::read_to_string(format!("/proc/{pid}/environ")).ok()?;
-        let pod = environment.split('\0').find_map(|variable| variable.strip_prefix("HOSTNAME="))?;
-        prefixes.iter().any(|prefix| pod.starts_with(prefix)).then_some(Self { pid })
+    /// The process, if it is one of a backup's or a restore's Job. Those end before a pod's status names them.
+    pub fn of_backup_job(pid: u32) -> Option<Self> {
+        let command = std::fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
+        (command.ends_with("\0backup-step\0") || command.starts_with("/usr/local/bin/etcdutl\0"))
+            .then_some(Self { pid })
     }
 
     /// Anonymous resident memory in MiB: what no other process shares.

@@ -45,7 +45,7 @@ spec:
                 pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
                 type: string
               destination:
-                description: "Where the file goes. Default: the VirtualCluster's `backups.destination`."
+                description: "Where the file goes. Default: the VirtualCluster's `backups.destination`, or else its class's."
                 properties:
                   azure:
                     description: A container of Azure Blob Storage.
@@ -240,6 +240,52 @@ spec:
               version:
                 description: The tenant's Kubernetes version.
                 type: string
+              volumes:
+                description: Each PVC that the VirtualCluster's `backups.volumes` picks.
+                items:
+                  properties:
+                    addedBytes:
+                      description: What this backup added to the destination for it.
+                      format: int64
+                      type: integer
+                    consistency:
+                      description: "`Application` if hooks quiesce every pod that mounts it, else `Crash` from a CSI snapshot, else `None`."
+                      type: string
+                    doneBytes:
+                      description: How much of that has been read.
+                      format: int64
+                      type: integer
+                    message:
+                      description: Why it is left out.
+                      type: string
+                    name:
+                      description: The PVC's name in the tenant.
+                      type: string
+                    namespace:
+                      description: The PVC's namespace in the tenant.
+                      type: string
+                    phase:
+                      description: How far its copy has got.
+                      enum:
+                      - Pending
+                      - Copying
+                      - Completed
+                      - LeftOut
+                      type: string
+                    resticSnapshot:
+                      description: The ID of its snapshot in restic's repository.
+                      type: string
+                    sizeBytes:
+                      description: The size of its files.
+                      format: int64
+                      type: integer
+                    volumeSnapshotClassName:
+                      description: >-
+                        The host's class of the CSI snapshot that it is read from. Without one, the
+                        live volume is read.
+                      type: string
+                  type: object
+                type: array
             type: object
         required:
         - spec

@@ -67,6 +67,238 @@ spec:
                 required:
                 - namespace
                 type: object
+              backups:
+                description: Where and when tenants are backed up, and whether they have to be.
+                properties:
+                  clones:
+                    description: "Lets tenants restore the backups of others from this destination. Default: none may."
+                    items:
+                      properties:
+                        from:
+                          description: >-
+                            The VirtualCluster that the backups are of, as `namespace/name`. It need not
+                            exist any more.
+                          pattern: ^[a-z0-9][-a-z0-9]{0,62}/[a-z0-9][-a-z0-9]{0,62}$
+                          type: string
+                        to:
+                          description: >-
+                            The VirtualCluster that may restore them, as `namespace/name`, or `namespace/*`
+                            for any in a namespace.
+                          pattern: ^[a-z0-9][-a-z0-9]{0,62}/([a-z0-9][-a-z0-9]{0,62}|\*)$
+                          type: string
+                      required:
+                      - from
+                      - to
+                      type: object
+                    maxItems: 256
+                    type: array
+                  destination:
+                    description: |-
+                      For tenants that have no destination of their own. Its Secrets, ServiceAccount and PVC are in the operator's
+                      namespace. Each tenant gets a folder there, and a key that is derived from this one. Default: none.
+                    properties:
+                      azure:
+                        description: A container of Azure Blob Storage.
+                        properties:
+                          account:
+                            description: The storage account.
+                            pattern: ^[a-z0-9]{3,24}$
+                            type: string
+                          container:
+                            description: The container, which must exist.
+                            pattern: ^[a-z0-9][-a-z0-9]{2,62}$
+                            type: string
+                          credentialsSecretName:
+                            description: "The Secret in this namespace with the entry `AZURE_STORAGE_ACCOUNT_KEY`. Default: workload identity."
+                            pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                            type: string
+                          prefix:
+                            description: "The folder in the container. Default: none."
+                            pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                            type: string
+                        required:
+                        - account
+                        - container
+                        type: object
+                      gcs:
+                        description: A bucket of Google Cloud Storage.
+                        properties:
+                          bucket:
+                            description: The bucket, which must exist.
+                            pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                            type: string
+                          credentialsSecretName:
+                            description: "The Secret in this namespace whose entry `GOOGLE_SERVICE_ACCOUNT_KEY` is a key file. Default: workload identity."
+                            pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                            type: string
+                          prefix:
+                            description: "The folder in the bucket. Default: none."
+                            pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                            type: string
+                        required:
+                        - bucket
+                        type: object
+                      keySecretName:
+                        description: |-
+                          The Secret in this namespace whose entry `key`, 32 or more random characters, encrypts the files. Keep a copy
+                          elsewhere: nothing can be restored without it.
+                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                        type: string
+                      s3:
+                        description: A bucket of S3-compatible storage.
+                        properties:
+                          bucket:
+                            description: The bucket, which must exist.
+                            pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                            type: string
+                          credentialsSecretName:
+                            description: |-
+                              The Secret in this namespace with the entries `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and `ca.crt` if
+                              the server uses a private CA. Default: workload identity.
+                            pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                            type: string
+                          endpoint:
+                            description: The server, without the bucket, such as `https://s3.eu-west-1.amazonaws.com`.
+                            pattern: >-
+                              ^https?://([A-Za-z0-9][-A-Za-z0-9.]{0,252}|\[[0-9a-fA-F:]{2,39}\])(:[0-9]{1,5})?$
+                            type: string
+                          prefix:
+                            description: "The folder in the bucket. Default: none."
+                            pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                            type: string
+                          region:
+                            description: "The bucket's region. Default: `us-east-1`."
+                            pattern: ^[-A-Za-z0-9]{1,63}$
+                            type: string
+                        required:
+                        - bucket
+                        - endpoint
+                        type: object
+                      serviceAccountName:
+                        description: |-
+                          The ServiceAccount in this namespace that the Jobs run as, for workload identity. It needs the label
+                          `sublet.dev/backups=true`. Default: the namespace's default.
+                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                        type: string
+                      volume:
+                        description: A PVC.
+                        properties:
+                          claimName:
+                            description: The PersistentVolumeClaim in this namespace.
+                            pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                            type: string
+                        required:
+                        - claimName
+                        type: object
+                    required:
+                    - keySecretName
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give either s3 or volume, or gcs or azure
+                      rule: "[has(self.s3), has(self.gcs), has(self.azure), has(self.volume)].exists_one(given, given)"
+                    - message: give a credentialsSecretName, or a serviceAccountName for workload identity
+                      rule: >-
+                        has(self.volume) || has(self.serviceAccountName) ||
+                        self.?s3.?credentialsSecretName.hasValue() || self.?gcs.?credentialsSecretName.hasValue() ||
+                        self.?azure.?credentialsSecretName.hasValue()
+                  keep:
+                    description: "How many backups to keep, for tenants that do not say. Default: 7."
+                    format: int64
+                    maximum: 1000.0
+                    minimum: 1.0
+                    type: integer
+                  required:
+                    description: "Refuses a tenant's own settings in place of these. Default: false."
+                    type: boolean
+                  schedule:
+                    description: "For tenants that have no schedule of their own: five cron fields, or a word such as `@daily`. Default: never."
+                    maxLength: 100
+                    type: string
+                  timeZone:
+                    description: "The time zone of this schedule, such as `Europe/Berlin`. Default: `UTC`."
+                    maxLength: 64
+                    type: string
+                  volumes:
+                    description: |-
+                      For tenants that do not say which volumes to save. If backups are required, a tenant keeps only its hooks and
+                      resources. Default: none are saved.
+                    properties:
+                      hooks:
+                        description: "Commands that quiesce an application while its volumes are captured. Default: none."
+                        items:
+                          properties:
+                            container:
+                              description: "Default: the pod's only container."
+                              pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                              type: string
+                            namespace:
+                              description: "The pods' namespace in the tenant. Default: any."
+                              pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                              type: string
+                            post:
+                              description: The command that runs afterwards, also if the backup fails or is deleted.
+                              items:
+                                type: string
+                              maxItems: 64
+                              minItems: 1
+                              type: array
+                            pre:
+                              description: >-
+                                The command that runs before the volumes are captured, without a shell. If it
+                                fails, so does the backup.
+                              items:
+                                type: string
+                              maxItems: 64
+                              minItems: 1
+                              type: array
+                            selector:
+                              description: "The pods to run in, if they mount a PVC that is saved: a label selector, as a string or in structured form."
+                              x-kubernetes-preserve-unknown-fields: true
+                            timeoutSeconds:
+                              description: "How long each command may take. Default: 30."
+                              format: int64
+                              maximum: 3600.0
+                              minimum: 1.0
+                              type: integer
+                          required:
+                          - selector
+                          type: object
+                          x-kubernetes-validations:
+                          - message: give pre, post or both
+                            rule: has(self.pre) || has(self.post)
+                        maxItems: 32
+                        type: array
+                      resources:
+                        description: "Requests and limits for each pod of restic. Default: requests of 50m CPU and 128Mi."
+                        properties:
+                          limits:
+                            additionalProperties:
+                              minimum: 0.0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                            description: As in a container's `resources`.
+                            type: object
+                          requests:
+                            additionalProperties:
+                              minimum: 0.0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                            description: As in a container's `resources`.
+                            type: object
+                        type: object
+                      selector:
+                        description: "The tenant's PVCs whose data is saved: a label selector, as a string or in structured form. Default: all."
+                        x-kubernetes-preserve-unknown-fields: true
+                      useSnapshots:
+                        description: "Copies from a CSI snapshot wherever the host can take one. Otherwise the live volume is read. Default: true."
+                        type: boolean
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: a schedule needs a destination
+                  rule: "!has(self.schedule) || has(self.destination)"
+                - message: required backups need a schedule
+                  rule: "!self.?required.orValue(false) || has(self.schedule)"
               certificates:
                 description: How long tenants' certificates and replaced keys last.
                 properties:
@@ -321,6 +553,14 @@ spec:
                     - name
                     - namespace
                     type: object
+                  hostnames:
+                    additionalProperties:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                    description: "A tenant's hostname in place of that in `domain`, by its VirtualCluster's `NAMESPACE/NAME`. Default: none."
+                    maxProperties: 256
+                    type: object
                   ingressClassName:
                     description: "For `Ingress`: a class whose controller passes TLS through. Default: the host's default."
                     pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
@@ -390,6 +630,9 @@ spec:
                     type: string
                   registry:
                     description: "The registry, with any path before the images' names. Default: `registry.k8s.io`."
+                    type: string
+                  restic:
+                    description: "With its tag, for backups of volumes. It needs `sh` and `restic`. Default: `docker.io/restic/restic:0.18.1`."
                     type: string
                   scheduler:
                     description: "Without a tag, which is the tenant's version. Default: `kube-scheduler`."
@@ -963,6 +1206,55 @@ spec:
               workloads:
                 description: Defaults and restrictions for tenants' pods, PVCs and Ingresses.
                 properties:
+                  containerLogs:
+                    description: |-
+                      Gives a pod that mounts `/var/log` its tenant's container logs. It needs the chart's `logAgent.enabled`. The
+                      tenants' API servers restart, and then only warn of `podSecurity`, which the host still enforces. Default: false.
+                    type: boolean
+                  deviceClasses:
+                    description: "The host's DeviceClasses that tenants see, and that their ResourceClaims may name. Default: none."
+                    items:
+                      properties:
+                        allowConfig:
+                          description: |-
+                            Lets a ResourceClaim pass opaque configuration to that driver, which acts on it with its own privileges.
+                            Default: false.
+                          type: boolean
+                        driver:
+                          description: "The DRA driver of its devices, whose ResourceSlices tenants see for their nodes. Default: the same as `name`."
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        name:
+                          description: The name of the host's DeviceClass.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 64
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  forceUserNamespaces:
+                    description: |-
+                      Gives every new pod `hostUsers: false`, which the nodes must support. A pod that cannot have it is refused.
+                      Default: false.
+                    type: boolean
+                  hostVolumes:
+                    description: What tenants may do with PVs that exist on the host.
+                    properties:
+                      allowRetain:
+                        description: |-
+                          Lets a tenant set the reclaim policy `Retain` on a PV that the host provisioned for it. Such a PV outlives its
+                          PVC and the tenant, and no quota counts it then. Default: false.
+                        type: boolean
+                      selector:
+                        description: |-
+                          The host's unclaimed PVs that a tenant sees and may bind: a label selector, as a string or in structured form,
+                          in which `{name}` and `{namespace}` stand for the tenant's. `{}` is all. Default: none.
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
                   imageRewrites:
                     description: "Where images are pulled from instead. The first entry that matches applies. Default: none."
                     items:
@@ -1040,6 +1332,24 @@ spec:
                       pod's own.
                     pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
                     type: string
+                  schedulers:
+                    description: |-
+                      The host's schedulers, besides the default one, that a pod's `schedulerName` may name. A pod with any other
+                      name waits for a scheduler in its tenant. Default: none.
+                    items:
+                      pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                      type: string
+                    maxItems: 16
+                    type: array
+                  sidecarInjection:
+                    description: |-
+                      Whose Istio or Linkerd injects sidecars into new pods. `Tenant` keeps the host's from doing so. With `Host`, the
+                      tenant's labels and annotations steer the host's. Default: either, and the tenant cannot steer the host's.
+                    enum:
+                    - Tenant
+                    - Host
+                    - null
+                    type: string
                   storageClasses:
                     description: "The host's StorageClasses that tenants see and may use. Default: all."
                     items:
@@ -1091,6 +1401,45 @@ spec:
                   volumeSources:
                     description: "The sources of a tenant's own PVs that its pods may mount. Default: none."
                     properties:
+                      csi:
+                        description: "The volumes of the host's CSI drivers. A PV must be within one entry, and can refer to no Secret. Default: none."
+                        items:
+                          description: >-
+                            In each value, `{name}` and `{namespace}` stand for the tenant's, and a final
+                            `*` for any ending.
+                          properties:
+                            driver:
+                              description: The name of a CSI driver of the host.
+                              pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                              type: string
+                            volumeAttributes:
+                              additionalProperties:
+                                items:
+                                  type: string
+                                type: array
+                              description: |-
+                                The `volumeAttributes` that a PV must have, each with the values that it may have. One that may be left out
+                                needs the empty string among its values. Default: a PV may have none.
+                              type: object
+                            volumeHandles:
+                              description: The values that a PV's `volumeHandle` may have.
+                              items:
+                                type: string
+                              maxItems: 64
+                              minItems: 1
+                              type: array
+                          required:
+                          - driver
+                          - volumeHandles
+                          type: object
+                        maxItems: 64
+                        type: array
+                      mountOptions:
+                        description: "The `mountOptions` that a PV may have. A final `*` stands for any ending, as in `rsize=*`. Default: none."
+                        items:
+                          type: string
+                        maxItems: 64
+                        type: array
                       nfs:
                         description: "The NFS exports. A node mounts them from its own address, whatever NetworkPolicy says. Default: none."
                         items:

@@ -202,7 +202,7 @@ spec:
                 description: Where and when the tenant is backed up, and what it is to be restored from.
                 properties:
                   destination:
-                    description: "Where this tenant's backups go. Default: none, so that each VirtualClusterBackup needs its own."
+                    description: "Where this tenant's backups go. Default: the class's destination, if it has one."
                     properties:
                       azure:
                         description: A container of Azure Blob Storage.
@@ -309,7 +309,7 @@ spec:
                         self.?s3.?credentialsSecretName.hasValue() || self.?gcs.?credentialsSecretName.hasValue() ||
                         self.?azure.?credentialsSecretName.hasValue()
                   keep:
-                    description: "How many scheduled backups to keep. Older ones are deleted, with their files. Default: 7."
+                    description: "How many scheduled backups to keep. Older ones are deleted, with their files. Default: the class's, or 7."
                     format: int64
                     maximum: 1000.0
                     minimum: 1.0
@@ -320,7 +320,7 @@ spec:
                       `restore` and add it. Default: none.
                     properties:
                       destination:
-                        description: "Where the file is. Default: `backups.destination`."
+                        description: "Where the file is. Default: `backups.destination`, or else the class's."
                         properties:
                           azure:
                             description: A container of Azure Blob Storage.
@@ -441,6 +441,15 @@ spec:
                       skipSave:
                         description: "Does not save the present objects first, so this restore cannot be undone. Default: false."
                         type: boolean
+                      skipVolumes:
+                        description: "Restores only objects, even if the backup has the data of volumes. Default: false."
+                        type: boolean
+                      storageClasses:
+                        additionalProperties:
+                          type: string
+                        description: "For each StorageClass in the backup, the host's that its new volumes get. Default: the one of the same name."
+                        maxProperties: 64
+                        type: object
                       undo:
                         description: "Restores the objects that were saved before the last restore. Default: false."
                         type: boolean
@@ -448,20 +457,219 @@ spec:
                     x-kubernetes-validations:
                     - message: give one of file, fromMember and undo
                       rule: "[has(self.file), has(self.fromMember), self.?undo.orValue(false)].exists_one(given, given)"
+                  restoreNamespace:
+                    description: "Creates one namespace of a backup in the running tenant, once. To ask again, remove it and add it. Default: none."
+                    properties:
+                      as:
+                        description: "The namespace to create, which must not exist. Default: `name`."
+                        pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                        type: string
+                      destination:
+                        description: "Where the file is. Default: `backups.destination`, or else the class's."
+                        properties:
+                          azure:
+                            description: A container of Azure Blob Storage.
+                            properties:
+                              account:
+                                description: The storage account.
+                                pattern: ^[a-z0-9]{3,24}$
+                                type: string
+                              container:
+                                description: The container, which must exist.
+                                pattern: ^[a-z0-9][-a-z0-9]{2,62}$
+                                type: string
+                              credentialsSecretName:
+                                description: "The Secret in this namespace with the entry `AZURE_STORAGE_ACCOUNT_KEY`. Default: workload identity."
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                              prefix:
+                                description: "The folder in the container. Default: none."
+                                pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                type: string
+                            required:
+                            - account
+                            - container
+                            type: object
+                          gcs:
+                            description: A bucket of Google Cloud Storage.
+                            properties:
+                              bucket:
+                                description: The bucket, which must exist.
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                type: string
+                              credentialsSecretName:
+                                description: "The Secret in this namespace whose entry `GOOGLE_SERVICE_ACCOUNT_KEY` is a key file. Default: workload identity."
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                              prefix:
+                                description: "The folder in the bucket. Default: none."
+                                pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                type: string
+                            required:
+                            - bucket
+                            type: object
+                          keySecretName:
+                            description: |-
+                              The Secret in this namespace whose entry `key`, 32 or more random characters, encrypts the files. Keep a copy
+                              elsewhere: nothing can be restored without it.
+                            pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                            type: string
+                          s3:
+                            description: A bucket of S3-compatible storage.
+                            properties:
+                              bucket:
+                                description: The bucket, which must exist.
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                type: string
+                              credentialsSecretName:
+                                description: |-
+                                  The Secret in this namespace with the entries `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and `ca.crt` if
+                                  the server uses a private CA. Default: workload identity.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                              endpoint:
+                                description: The server, without the bucket, such as `https://s3.eu-west-1.amazonaws.com`.
+                                pattern: >-
+                                  ^https?://([A-Za-z0-9][-A-Za-z0-9.]{0,252}|\[[0-9a-fA-F:]{2,39}\])(:[0-9]{1,5})?$
+                                type: string
+                              prefix:
+                                description: "The folder in the bucket. Default: none."
+                                pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                type: string
+                              region:
+                                description: "The bucket's region. Default: `us-east-1`."
+                                pattern: ^[-A-Za-z0-9]{1,63}$
+                                type: string
+                            required:
+                            - bucket
+                            - endpoint
+                            type: object
+                          serviceAccountName:
+                            description: |-
+                              The ServiceAccount in this namespace that the Jobs run as, for workload identity. It needs the label
+                              `sublet.dev/backups=true`. Default: the namespace's default.
+                            pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                            type: string
+                          volume:
+                            description: A PVC.
+                            properties:
+                              claimName:
+                                description: The PersistentVolumeClaim in this namespace.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                            required:
+                            - claimName
+                            type: object
+                        required:
+                        - keySecretName
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give either s3 or volume, or gcs or azure
+                          rule: "[has(self.s3), has(self.gcs), has(self.azure), has(self.volume)].exists_one(given, given)"
+                        - message: give a credentialsSecretName, or a serviceAccountName for workload identity
+                          rule: >-
+                            has(self.volume) || has(self.serviceAccountName) ||
+                            self.?s3.?credentialsSecretName.hasValue() || self.?gcs.?credentialsSecretName.hasValue() ||
+                            self.?azure.?credentialsSecretName.hasValue()
+                      file:
+                        description: The backup's `status.file`.
+                        pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                        type: string
+                      name:
+                        description: The namespace in the backup.
+                        pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                        type: string
+                      storageClasses:
+                        additionalProperties:
+                          type: string
+                        description: "The StorageClass to use in place of each that the backup's PVCs name. Default: the same."
+                        type: object
+                    required:
+                    - file
+                    - name
+                    type: object
                   schedule:
-                    description: "When to take a backup, as five cron fields or a word such as `@daily`. Default: never."
+                    description: "When to take a backup, as five cron fields or a word such as `@daily`. Default: the class's, or never."
                     maxLength: 100
                     type: string
                   timeZone:
                     description: "The time zone of the schedule, such as `Europe/Berlin`. Default: `UTC`."
                     maxLength: 64
                     type: string
+                  volumes:
+                    description: "Saves the data in the tenant's PVCs too. Default: the class's, or only objects are saved."
+                    properties:
+                      hooks:
+                        description: "Commands that quiesce an application while its volumes are captured. Default: none."
+                        items:
+                          properties:
+                            container:
+                              description: "Default: the pod's only container."
+                              pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                              type: string
+                            namespace:
+                              description: "The pods' namespace in the tenant. Default: any."
+                              pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                              type: string
+                            post:
+                              description: The command that runs afterwards, also if the backup fails or is deleted.
+                              items:
+                                type: string
+                              maxItems: 64
+                              minItems: 1
+                              type: array
+                            pre:
+                              description: >-
+                                The command that runs before the volumes are captured, without a shell. If it
+                                fails, so does the backup.
+                              items:
+                                type: string
+                              maxItems: 64
+                              minItems: 1
+                              type: array
+                            selector:
+                              description: "The pods to run in, if they mount a PVC that is saved: a label selector, as a string or in structured form."
+                              x-kubernetes-preserve-unknown-fields: true
+                            timeoutSeconds:
+                              description: "How long each command may take. Default: 30."
+                              format: int64
+                              maximum: 3600.0
+                              minimum: 1.0
+                              type: integer
+                          required:
+                          - selector
+                          type: object
+                          x-kubernetes-validations:
+                          - message: give pre, post or both
+                            rule: has(self.pre) || has(self.post)
+                        maxItems: 32
+                        type: array
+                      resources:
+                        description: "Requests and limits for each pod of restic. Default: requests of 50m CPU and 128Mi."
+                        properties:
+                          limits:
+                            additionalProperties:
+                              minimum: 0.0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                            description: As in a container's `resources`.
+                            type: object
+                          requests:
+                            additionalProperties:
+                              minimum: 0.0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                              x-kubernetes-int-or-string: true
+                            description: As in a container's `resources`.
+                            type: object
+                        type: object
+                      selector:
+                        description: "The tenant's PVCs whose data is saved: a label selector, as a string or in structured form. Default: all."
+                        x-kubernetes-preserve-unknown-fields: true
+                      useSnapshots:
+                        description: "Copies from a CSI snapshot wherever the host can take one. Otherwise the live volume is read. Default: true."
+                        type: boolean
+                    type: object
                 type: object
-                x-kubernetes-validations:
-                - message: a schedule needs a destination
-                  rule: "!has(self.schedule) || has(self.destination)"
-                - message: a restore needs the destination that holds its file
-                  rule: "!has(self.restore) || !has(self.restore.file) || has(self.restore.destination) || has(self.destination)"
               bootstrap:
                 description: Manifests that are kept applied in the tenant.
                 properties:
@@ -492,9 +700,23 @@ spec:
                 description: "The VirtualClusterClass that gives this tenant its defaults and bounds. Default: `default`."
                 pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
                 type: string
+              clusterDomain:
+                description: "The DNS domain of the tenant's Services and pods. Immutable. Default: `cluster.local`."
+                maxLength: 128
+                pattern: ^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\.)*[a-z]([-a-z0-9]{0,61}[a-z0-9])?$
+                type: string
               controlPlane:
                 description: The tenant's etcd, API server and controller manager.
                 properties:
+                  certSANs:
+                    description: "More hostnames and IPs for the API server's certificate. A change restarts the API server. Default: none."
+                    items:
+                      maxLength: 253
+                      pattern: >-
+                        ^((\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*|([0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4})$
+                      type: string
+                    maxItems: 64
+                    type: array
                   featureGates:
                     additionalProperties:
                       type: boolean
@@ -532,6 +754,11 @@ spec:
                         minimum: 1.0
                         type: integer
                     type: object
+                  metrics:
+                    description: |-
+                      Serves the metrics of etcd, the controller manager and the scheduler in the tenant's API. A change restarts the
+                      control plane.
+                    type: boolean
                   nodeSelector:
                     description: "The host nodes that may run the control plane: a label selector, as a string or in structured form."
                     x-kubernetes-preserve-unknown-fields: true
@@ -1116,6 +1343,11 @@ spec:
         - fieldPath: .spec.sleep
           message: a tenant with an ephemeral store cannot sleep, because its objects would be lost
           rule: "!(self.?spec.?controlPlane.?storage.?ephemeral.orValue(false) && self.?spec.?sleep.hasValue())"
+        - fieldPath: .spec.clusterDomain
+          message: >-
+            cannot change, because running pods have it in their search paths and tokens.
+            Restore a backup into a new VirtualCluster instead
+          rule: "self.?spec.?clusterDomain.hasValue() ? oldSelf.?spec.?clusterDomain.hasValue() && self.spec.clusterDomain == oldSelf.spec.clusterDomain : !oldSelf.?spec.?clusterDomain.hasValue()"
         - fieldPath: .spec.controlPlane.storage.external
           message: cannot change, because the tenant's objects would be lost
           rule: >-

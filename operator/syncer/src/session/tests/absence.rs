@@ -176,7 +176,9 @@ impl World {
             let spec = json!({"claimRef": pvc["metadata"].pick(&["namespace", "name"]), "capacity": size});
             host.put(&PV.at("", &name), json!({"metadata": owned_by(PVC, &pvc), "spec": spec}));
             let status = json!({"phase": "Bound", "capacity": size});
-            host.put(&PVC.of(&pvc), json!({"spec": {"volumeName": name}, "status": status}));
+            // The binder names the provisioner on every PVC that it hands over.
+            let metadata = json!({"annotations": {"volume.kubernetes.io/storage-provisioner": "disks.example.com"}});
+            host.put(&PVC.of(&pvc), json!({"metadata": metadata, "spec": {"volumeName": name}, "status": status}));
         }
         for car in host.list(CAR) {
             let data = json!({"data": {"model": car.at("spec.model")}});

@@ -32,7 +32,7 @@ has_csi_driver() { [[ -n $(on_lan kubectl get csinode "$1" -o 'jsonpath={.spec.d
 cmd_lint-csi() {
   local unformatted
   require_go
-  unformatted=$("$(go env GOROOT)/bin/gofmt" -l "$MODULES/csi")
+  unformatted=$("$(go env GOROOT)/bin/gofmt" -l "$MODULES")
   [[ -z $unformatted ]] || die "gofmt would change $unformatted"
   in_module csi vet "${GO_FLAGS[@]}" ./...
 }

@@ -138,7 +138,8 @@ reasons! {
             => "Read its log, which `sublet support-bundle <name> -n <namespace>` gathers for the control plane, \
                 and when the host's admin runs it, for the syncer and plugins. \
                 After OOMKilled, raise the memory limit in `spec.controlPlane.resources`, \
-                or in the class's `sync.resources` or `plugins`. After a change of feature gates, undo it.",
+                or in the class's `sync.resources` or `plugins`. After a change of feature gates, undo it. \
+                For CoreDNS, correct the ConfigMap `coredns` or `coredns-custom` in the tenant's `kube-system`.",
         Unresponsive: "The syncer's pod runs but does not renew its Lease, or a plugin has stopped registering. \
              On `Ready`, `SyncerReady`, `PluginsReady`."
             => "Ask the host's admin to check the node of the syncer or plugin that the message names, and to \

@@ -48,7 +48,8 @@ pub fn rolled_out(cx: &Context<'_>) -> Option<String> {
 pub fn keep(cx: &mut Context<'_>) -> Option<String> {
     let ([address, _], domain) = (addresses(), cx.settings.cluster_domain());
     let [corefile, custom] = addresses().map(|address| cx.get(Side::Tenant, &address));
-    cx.maintains(&address, &json!(custom.is_some()));
+    // `kubectl replace` drops the annotation, and to put that back reverts no edit.
+    cx.maintains(&address, &json!([custom.is_some(), corefile.as_ref().and_then(|found| found.annotation(DOMAIN))]));
     let Some(current) = &corefile else {
         let mut new = address.object(json!({"data": {KEY: standard(domain)}}));
         if domain != CLUSTER_DOMAIN {
@@ -68,6 +69,7 @@ pub fn keep(cx: &mut Context<'_>) -> Option<String> {
     }
     if let Some(custom) = &custom {
         warn_of_unimported(cx, text, custom);
+        warn_of_unnamed(cx, text, custom);
     }
     let content = |found: Option<&Value>| found.map(|found| found.pick(&["data", "binaryData"]));
     let contents = [content(corefile.as_ref()), content(custom.as_ref())];
@@ -109,6 +111,26 @@ fn warn_of_unimported(cx: &mut Context<'_>, corefile: &str, custom: &Value) {
         if let Some((name, _)) = custom.entries("data").find(|(name, _)| name.ends_with(ending) && !is_imported(name)) {
             let remedy = format!("add `import {DIRECTORY}/*{ending}` {place}");
             let message = format!("{name} has no effect, since the edited Corefile does not import it: {remedy}");
+            cx.warn(CONFIG_MAP, custom, NOT_HONORED, &message);
+        }
+    }
+}
+
+/// Any other key is a file for a plugin, or else a typing mistake.
+fn warn_of_unnamed(cx: &mut Context<'_>, corefile: &str, custom: &Value) {
+    let texts: Vec<_> = custom.entries("data").map(|(_, text)| text.text("")).chain([corefile]).collect();
+    // The plugin `auto` reads a whole directory, and an import may have a pattern of its own.
+    let reads_any = |word: &str| {
+        word == "auto" || word.split_once("custom/*").is_some_and(|(_, end)| ![".override", ".server"].contains(&end))
+    };
+    if texts.iter().flat_map(|text| text.split_whitespace()).any(reads_any) {
+        return;
+    }
+    for (name, _) in custom.entries("data") {
+        let is_imported = [".override", ".server"].iter().any(|ending| name.ends_with(ending));
+        if !is_imported && !texts.iter().any(|text| text.contains(name)) {
+            let message =
+                format!("{name} has no effect: it ends in neither .override nor .server, and no line names it");
             cx.warn(CONFIG_MAP, custom, NOT_HONORED, &message);
         }
     }
@@ -175,10 +197,36 @@ mod tests {
     fn an_edited_corefile_stays_and_what_it_does_not_import_is_told() {
         let (mut world, edited) = (World::new(), ".:53 {\n  import custom/*.override\n}\n");
         put(&mut world, 0, &json!({KEY: edited}));
-        put(&mut world, 1, &json!({"a.server": "", "a.override": "", "zone.db": ""}));
+        put(&mut world, 1, &json!({"a.server": "file custom/zone.db", "a.override": "", "zone.db": ""}));
         let (text, _, events) = settled(&mut world);
         assert_eq!(text, edited);
         assert!(events.len() == 1 && events[0].text("message").starts_with("a.server has no effect"), "{events:?}");
+    }
+
+    #[test]
+    fn a_key_that_nothing_reads_is_told() {
+        let mut world = World::new();
+        put(&mut world, 1, &json!({"a.overide": ""}));
+        let events = settled(&mut world).2;
+        assert!(events.len() == 1 && events[0].text("message").starts_with("a.overide has no effect"), "{events:?}");
+        put(&mut world, 1, &json!({"a.server": "a.test {\n auto {\n directory custom\n }\n}", "db.a.test": ""}));
+        assert_eq!(settled(&mut world).2, Vec::<Value>::new());
+    }
+
+    #[test]
+    fn a_corefile_that_is_replaced_without_the_annotation_counts_as_no_revert() {
+        let mut world = World::new();
+        world.settings.cluster_domain = Some("corp.test".into());
+        let maintained = |world: &World| {
+            let mut cx = world.context();
+            keep(&mut cx);
+            cx.plan.maintained
+        };
+        let text = settled(&mut world).0 + "# mine";
+        let before = maintained(&world);
+        put(&mut world, 0, &json!({KEY: text}));
+        assert_ne!(maintained(&world), before);
+        assert_eq!(settled(&mut world).0, text);
     }
 
     #[test]

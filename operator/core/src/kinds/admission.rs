@@ -218,6 +218,8 @@ fn service_webhook(cx: &Context<'_>) -> MutatingWebhook {
         match_conditions: Some(vec![not_from(&[SYNCER_USER, "system:apiserver"]), condition("allocates", allocates)]),
         admission_review_versions: strings(&["v1"]),
         side_effects: "NoneOnDryRun".into(),
+        // A busy host allocates about one Service a second, so a burst outlasts the default of 10 s. Clients wait 30 s.
+        timeout_seconds: Some(25),
         failure_policy: Some("Fail".into()),
         ..default()
     }

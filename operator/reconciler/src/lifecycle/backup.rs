@@ -19,6 +19,7 @@ use sublet_crds::{Conditions, VirtualClusterBackup as Backup, VirtualClusterBack
 use super::backup_job::{self, JobState};
 use super::encryption::is_rotating;
 use super::volume_data::{self, Progress};
+use super::{namespace_restore, restore};
 use crate::condition::{CONTROL_PLANE_READY, Condition, READY, STALLED};
 use crate::decision::Decision;
 use crate::history::ReadError;
@@ -216,7 +217,9 @@ fn take(
         return only(Reason::Waiting, why);
     }
     let keep = settings.keep.unwrap_or(DEFAULT_KEEP);
-    let expire = if is_in_folder { Vec::new() } else { surplus(backups, backup, store, keep) };
+    // Volumes can take hours to fill, and their file may be the next to expire.
+    let may_expire = !restore::is_under_way(config.cluster) && namespace_restore::under_way(observed).is_none();
+    let expire = if is_in_folder || !may_expire { Vec::new() } else { surplus(backups, backup, store, keep) };
     // In a folder, the names alone decide what expires.
     let file = |store: &str| {
         let plain = file_name(backup);
@@ -251,7 +254,7 @@ fn take(
         origin,
     });
     let mut task = place.task(step, &file(store));
-    task.retention = (is_in_folder && is_new).then(|| retention(config, observed, keep));
+    task.retention = (is_in_folder && is_new && may_expire).then(|| retention(config, observed, keep));
     match backup_job::run(decision, config, observed, (&key, &task), Vec::new())? {
         JobState::Creating => Ok(Vec::new()),
         JobState::Running(how) => only(Reason::Running, &how),

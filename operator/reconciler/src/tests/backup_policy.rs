@@ -173,3 +173,12 @@ async fn a_namespaces_volumes_are_not_restored_over_those_that_the_host_has_kept
         host.step_until(|host| host.condition("NamespaceRestored").text("message").contains(next)).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backup_expires_nothing_while_a_restore_reads_its_file() {
+    let mut host = with_class_destination().await;
+    host.edit(json!({"backups": {"restore": {"file": OWN}}}));
+    host.run_until("Restored", "Verifying").await;
+    host.edit_class(json!({"backups": {"schedule": "@daily", "keep": 1}}));
+    assert!(!task(&until_job(&mut host, "Save").await).has("retention"));
+}

@@ -150,6 +150,11 @@ impl Plan {
                 self.blockers.extend(refusal.map(|refusal| format!("the host refuses {address}: {refusal}")));
             }
         }
+        // The new tenant would adopt what an earlier one has retained, and a rollback would delete that.
+        let workloads = NAMESPACE.at("", TenantId::of(&address.key).as_str());
+        if host.get(&workloads).await?.is_some() {
+            self.blockers.push(format!("{workloads} holds the data of a tenant of that name; choose another name"));
+        }
         let spec = &target.cluster["spec"];
         if spec.text("expose.type") == "NodePort"
             && !spec.has("expose.address")

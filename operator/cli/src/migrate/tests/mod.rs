@@ -4,7 +4,7 @@ mod world;
 use clap::Parser;
 use serde_json::json;
 use sublet_core::json::Json;
-use sublet_core::resource::{CLASS, JOB, POD, PV, PVC, SECRET, SERVICE, STATEFUL_SET, VIRTUAL_CLUSTER};
+use sublet_core::resource::{CLASS, JOB, NAMESPACE, POD, PV, PVC, SECRET, SERVICE, STATEFUL_SET, VIRTUAL_CLUSTER};
 use sublet_testing::{Trace, seeds};
 use world::{Side, VOLUMES, World, host_name, id};
 
@@ -171,6 +171,14 @@ async fn a_pvc_cannot_take_a_pv_that_is_someone_elses() {
     world.host.put(&PV.at("", "theirs"), json!({"spec": {"claimRef": reference}}));
     world.host.put(&PVC.at("team", &host_name("a")), json!({"spec": {"volumeName": "theirs"}}));
     assert!(refusal(&world, "dev --apply").await.contains("shop/a has no bound PVC on the host"));
+    assert!(!has_journal(&world));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_name_whose_data_was_retained_is_not_migrated_into() {
+    let world = World::new(0);
+    world.host.put(&NAMESPACE.at("", id().as_str()), json!({}));
+    assert!(refusal(&world, "dev --apply").await.contains("holds the data of a tenant"));
     assert!(!has_journal(&world));
 }
 

@@ -8,7 +8,7 @@ mod rest;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
@@ -16,6 +16,7 @@ use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use sublet_runtime::server;
 use tokio_util::sync::CancellationToken;
 
+use crate::invalid::Invalid;
 use crate::task::{Origin, Outcome};
 use crate::volumes::{self, Access, Greeting, REPOSITORY_PORT, SESSION_VARIABLES};
 
@@ -23,6 +24,7 @@ use crate::volumes::{self, Access, Greeting, REPOSITORY_PORT, SESSION_VARIABLES}
 const STALE_LOCK: Duration = Duration::from_mins(10);
 /// Longer than a backup may take. A tenant of the same name on another host may be writing one.
 const ABANDONED: Duration = Duration::from_hours(26);
+const ELSEWHERE: Invalid = Invalid("the volumes' data is not here: the destination or its key changed meanwhile");
 
 fn open(storage: Arc<dyn ObjectStore>, key: &str, origin: &Origin) -> Arc<dyn ObjectStore> {
     Arc::new(PrefixStore::new(storage, volumes::folder(key, &origin.cluster)))
@@ -83,6 +85,16 @@ async fn clear_leftovers(store: &dyn ObjectStore, is_new: bool) -> Result<()> {
     Ok(())
 }
 
+/// Fails unless a restore would find each of the volumes beside the file.
+pub async fn check(storage: Arc<dyn ObjectStore>, key: &str, origin: &Origin) -> Result<()> {
+    let store = open(storage, key, origin);
+    for volume in origin.volumes.as_deref().unwrap_or_default() {
+        let path = format!("snapshots/{}", volume.snapshot);
+        ensure!(exists(&*store, &path).await?, ELSEWHERE);
+    }
+    Ok(())
+}
+
 /// Removes the snapshots of the backups whose files are gone, as `restic forget` would. Says whether there were any.
 pub async fn forget(storage: Arc<dyn ObjectStore>, key: &str, outcome: &Outcome) -> Result<bool> {
     let (store, mut forgot) = (open(storage.clone(), key, &outcome.origin), false);
@@ -103,6 +115,16 @@ mod tests {
     use object_store::memory::InMemory;
 
     use super::*;
+
+    #[tokio::test]
+    async fn volumes_that_were_copied_under_another_key_are_not_found() {
+        let storage: Arc<dyn ObjectStore> = Arc::new(InMemory::new());
+        let volume = volumes::SavedVolume { snapshot: "1".into(), ..volumes::SavedVolume::default() };
+        let origin = Origin { volumes: Some(vec![volume]), ..Origin::default() };
+        open(storage.clone(), "key", &origin).put(&"snapshots/1".into(), "".into()).await.unwrap();
+        check(storage.clone(), "key", &origin).await.unwrap();
+        assert!(check(storage, "other", &origin).await.unwrap_err().is::<Invalid>());
+    }
 
     #[tokio::test]
     async fn only_the_snapshots_of_an_expired_file_are_forgotten_at_once() {

@@ -272,6 +272,7 @@ async fn save(
     write_payload: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
 ) -> Result<Outcome> {
     let (key, storage, file) = (storage::key(task)?, storage::of(task)?, task.file.as_str());
+    repository::check(storage.clone(), &key, &origin).await?;
     origin.repository = origin.volumes.is_some().then(|| volumes::folder(&key, &origin.cluster));
     let manifest =
         serde_json::to_string(&Manifest { origin: origin.clone(), encryption_key: variable(STORE_KEY)?, payload })?;

@@ -15,6 +15,7 @@ use sublet_core::kinds::snapshot::SNAPSHOT;
 use sublet_core::names::{self, HostName};
 use sublet_core::pod_spec::default;
 use sublet_core::resource::{Key, POD, SECRET};
+use sublet_core::volumes::{POLICY, RETAIN};
 use sublet_crds::VolumeBackupPhase as Phase;
 
 use super::record::{Entry, has_mounted};
@@ -22,6 +23,7 @@ use super::session::{Progress, Session};
 use crate::decision::Decision;
 use crate::history::ReadError;
 use crate::kinds::Kind;
+use crate::lifecycle::retention::bound_pv;
 use crate::resources::restic::{self, RUN, Restic};
 use crate::write::{Query, Verb, Write};
 
@@ -130,7 +132,13 @@ fn clone(
     may_take: bool,
 ) -> Result<Progress<()>, ReadError> {
     let key = place(session, entry);
-    if session.observed.has::<PersistentVolumeClaim>(&key) {
+    if let Some(pvc) = session.observed.get::<PersistentVolumeClaim>(&key) {
+        // A StorageClass that retains would leave a PV behind at every backup. One that was there before stays.
+        let provisioned = bound_pv(session.observed, &pvc)?.filter(|pv| pv.name().ends_with(pvc.uid()));
+        if let Some(pv) = provisioned.filter(|pv| json!(pv).text(POLICY) == RETAIN) {
+            let patch = json!({"metadata": {"uid": pv.uid()}, "spec": {"persistentVolumeReclaimPolicy": "Delete"}});
+            decision.write(session.observed, [Write::patch(pv.address(), patch)]);
+        }
         return Ok(Progress::Done(()));
     }
     Ok(match capture(decision, session, entry, may_take)?.done() {

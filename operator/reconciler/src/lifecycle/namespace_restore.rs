@@ -78,9 +78,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
         decision.conditions.push(Condition::new(CONDITION, cause.reason == Reason::Restored, cause));
         next = Some(record);
     }
-    // A restore of the whole tenant waits, with the API down, for the Job that serves the repository to end.
-    let is_filling = next.as_ref().is_some_and(|record| record.is_filling && record.result.is_none());
-    if !is_filling || observed.restore().attempt.is_some() {
+    if !next.as_ref().is_some_and(|record| record.is_filling && record.result.is_none()) {
         volume_data::sweep(&mut decision, observed, volume_data::NAMESPACE, None);
     }
     if next != recorded(observed) {

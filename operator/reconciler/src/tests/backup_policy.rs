@@ -182,17 +182,3 @@ async fn a_backup_expires_nothing_while_a_restore_reads_its_file() {
     host.edit_class(json!({"backups": {"schedule": "@daily", "keep": 1}}));
     assert!(!task(&until_job(&mut host, "Save").await).has("retention"));
 }
-
-#[tokio::test(start_paused = true)]
-async fn a_restore_of_the_tenant_ends_the_job_that_serves_a_namespaces_volumes() {
-    let mut host = with_class_destination().await;
-    host.edit(json!({"backups": {"restoreNamespace": {"file": OWN, "name": "shop"}}}));
-    let job = until_job(&mut host, "Namespace").await;
-    put_pod(&host, &job, job.namespace(), success(r#"{"checksum": "abc", "volumes": 1}"#));
-    let server = until_job(&mut host, "Serve").await;
-    host.edit(json!({"backups": {"restore": {"file": OWN}}}));
-    pass(&mut host, "Verify").await;
-    assert!(host.api.get(&JOB.of(&server)).is_some());
-    pass(&mut host, "Nothing").await;
-    host.step_until(|host| host.api.get(&JOB.of(&server)).is_none()).await;
-}

@@ -8,6 +8,7 @@ use sublet_crds::Conditions;
 
 use crate::kinds::Kind;
 
+pub const RESTORED: &str = "Restored";
 pub const READY: &str = "Ready";
 pub const RECONCILING: &str = "Reconciling";
 pub const STALLED: &str = "Stalled";
@@ -55,4 +56,9 @@ impl Condition {
 
 pub fn has_reason(object: &impl Conditions, type_: &str, reasons: &[Reason]) -> bool {
     object.condition(type_).is_some_and(|condition| reasons.iter().any(|reason| condition.reason == *reason))
+}
+
+/// According to the status. A restore that was refused or has failed is over.
+pub fn is_restoring(cluster: &impl Conditions) -> bool {
+    has_reason(cluster, RESTORED, &[Reason::Verifying, Reason::Stopping, Reason::Replacing])
 }

@@ -18,9 +18,9 @@ use sublet_crds::{Conditions, VirtualClusterBackup as Backup, VirtualClusterBack
 
 use super::backup_job::{self, JobState};
 use super::encryption::is_rotating;
+use super::namespace_restore;
 use super::volume_data::{self, Progress};
-use super::{namespace_restore, restore};
-use crate::condition::{CONTROL_PLANE_READY, Condition, READY, STALLED};
+use crate::condition::{CONTROL_PLANE_READY, Condition, READY, STALLED, is_restoring};
 use crate::decision::Decision;
 use crate::history::ReadError;
 use crate::kinds::Kind;
@@ -218,7 +218,7 @@ fn take(
     }
     let keep = settings.keep.unwrap_or(DEFAULT_KEEP);
     // Volumes can take hours to fill, and their file may be the next to expire.
-    let may_expire = !restore::is_under_way(config.cluster) && namespace_restore::under_way(observed).is_none();
+    let may_expire = !is_restoring(config.cluster) && namespace_restore::under_way(observed).is_none();
     let expire = if is_in_folder || !may_expire { Vec::new() } else { surplus(backups, backup, store, keep) };
     // In a folder, the names alone decide what expires.
     let file = |store: &str| {

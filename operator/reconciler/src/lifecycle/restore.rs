@@ -14,14 +14,14 @@ use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
 use sublet_core::sleep::State;
-use sublet_crds::{BackupDestination, BackupRestore, Conditions, VirtualCluster};
+use sublet_crds::{BackupDestination, BackupRestore, Conditions};
 
 use self::attempt::{ASK_AGAIN, Attempt};
 use super::backup;
 use super::backup_job::{self, JobState};
 use super::encryption::is_rotating;
 use super::volume_data::{self, Progress, Source};
-use crate::condition::{Condition, has_reason};
+use crate::condition::{Condition, RESTORED, has_reason};
 use crate::decision::Decision;
 use crate::history::ReadError;
 use crate::kinds::Kind;
@@ -30,14 +30,8 @@ use crate::records::{RestoreAttempt, RestoreRecord, RestoreRequest, RestoreStage
 use crate::resolve::Config;
 use crate::versions::minor;
 
-const RESTORED: &str = "Restored";
 /// A restore that waited longer would take its author by surprise.
 const LONGEST_WAIT: Duration = Duration::from_hours(1);
-
-/// According to the status. A restore that was refused or has failed is over.
-pub fn is_under_way(cluster: &VirtualCluster) -> bool {
-    has_reason(cluster, RESTORED, &[Reason::Verifying, Reason::Stopping, Reason::Replacing])
-}
 
 struct Restore<'a> {
     config: &'a Config<'a>,

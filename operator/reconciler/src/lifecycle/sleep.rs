@@ -20,8 +20,7 @@ use sublet_core::sleep::{self, ASLEEP, Cause, Phase, SLEEP_REQUESTED, Signs, Sta
 use sublet_core::sync::copy::is_copy;
 use sublet_crds::{Conditions, VirtualCluster, VirtualClusterBackup};
 
-use super::restore;
-use crate::condition::{Condition, RECONCILING};
+use crate::condition::{Condition, RECONCILING, is_restoring};
 use crate::decision::Decision;
 use crate::history::ReadError;
 use crate::kinds::Kind;
@@ -51,7 +50,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     let (before, mut state) = (State::current(cluster), State::advance(cluster, signs));
     let (mut put_off_by, mut has_stopped) = (None, cluster.is_condition_true(ASLEEP));
     // A restore wakes no tenant, since it would only have to stop it again.
-    let work = need.or_else(|| restore::is_under_way(cluster).then(|| "a restore is under way".to_owned()));
+    let work = need.or_else(|| is_restoring(cluster).then(|| "a restore is under way".to_owned()));
     if work.is_some() && state.is_resting() && !before.is_resting() {
         (state, put_off_by) = (before, work);
     } else if state.is_resting() && !has_stopped {

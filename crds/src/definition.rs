@@ -6,6 +6,11 @@ use crate::{VirtualCluster, VirtualClusterClass};
 const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
 /// The `CustomResourceDefinition` of each type.
+pub fn all_definitions() -> Vec<Value> {
+    definitions().into_iter().chain([pool(), claim()]).collect()
+}
+
+/// Those of VirtualCluster, VirtualClusterClass and VirtualClusterBackup.
 pub fn definitions() -> [Value; 3] {
     let mut cluster = with_optional_spec(json!(VirtualCluster::crd()));
     if let Some(schema) = cluster.pointer_mut(SCHEMA) {
@@ -54,12 +59,37 @@ pub fn definitions() -> [Value; 3] {
             },
         ]);
     }
-    let mut backup = json!(crate::VirtualClusterBackup::crd());
-    if let Some(schema) = backup.pointer_mut(SCHEMA) {
+    let backup = with_status(json!(crate::VirtualClusterBackup::crd()), &[]);
+    [cluster, with_optional_spec(json!(VirtualClusterClass::crd())), backup]
+}
+
+/// The template has none of a VirtualCluster's rules on changes, since a changed template makes new tenants.
+fn pool() -> Value {
+    let name = json!({
+        "rule": "self.metadata.name.matches('^[a-z]([-a-z0-9]{0,30}[a-z0-9])?$')",
+        "message": "metadata.name starts each tenant's name: use at most 32 lower-case letters, digits and dashes, \
+                    starting with a letter",
+    });
+    with_status(json!(crate::VirtualClusterPool::crd()), &[name])
+}
+
+fn claim() -> Value {
+    let name = json!({
+        "rule": "size(self.metadata.name) <= 242",
+        "message": "metadata.name starts a Secret's name: use at most 242 characters",
+    });
+    with_status(json!(crate::VirtualClusterClaim::crd()), &[name])
+}
+
+fn with_status(mut definition: Value, rules: &[Value]) -> Value {
+    if let Some(schema) = definition.pointer_mut(SCHEMA) {
         tidy(&mut schema["properties"]);
         schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+        if !rules.is_empty() {
+            schema["x-kubernetes-validations"] = json!(rules);
+        }
     }
-    [cluster, with_optional_spec(json!(VirtualClusterClass::crd())), backup]
+    definition
 }
 
 fn with_optional_spec(mut definition: Value) -> Value {
@@ -98,16 +128,21 @@ mod tests {
 
     #[test]
     fn definitions_fit_the_annotation_of_a_client_side_apply() {
-        for definition in definitions() {
+        for definition in all_definitions() {
             assert!(definition.to_string().len() < 200_000);
         }
     }
 
     #[test]
     fn definitions_have_no_format_that_the_api_server_warns_of() {
-        for definition in definitions() {
+        for definition in all_definitions() {
             assert!(!definition.to_string().contains(r#""format":"uint"#), "{}", definition["metadata"]);
         }
+    }
+
+    #[test]
+    fn every_field_of_a_pools_template_can_change() {
+        assert!(!pool().to_string().contains("oldSelf"));
     }
 
     #[test]

@@ -192,7 +192,9 @@ resources! {
     "sublet.dev/v1alpha1":
         BACKUP "VirtualClusterBackup" "virtualclusterbackups",
         CLASS "VirtualClusterClass" "virtualclusterclasses",
-        VIRTUAL_CLUSTER "VirtualCluster" "virtualclusters";
+        VIRTUAL_CLUSTER "VirtualCluster" "virtualclusters",
+        VIRTUAL_CLUSTER_CLAIM "VirtualClusterClaim" "virtualclusterclaims",
+        VIRTUAL_CLUSTER_POOL "VirtualClusterPool" "virtualclusterpools";
 }
 
 #[cfg(test)]

@@ -32,7 +32,7 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let definitions = sublet_crds::definitions();
+    let definitions = sublet_crds::all_definitions();
     if let Some(directory) = arguments.directory {
         for definition in &definitions {
             write(&directory.join(format!("{}.yaml", definition.text("spec.names.plural"))), &yaml(definition)?)?;
@@ -87,7 +87,8 @@ fn rows(prefix: &str, schema: &Value) -> Vec<String> {
         let required = if schema.texts("required").any(|required| required == name) { ", required" } else { "" };
         let description = field.text("description").split_whitespace().collect::<Vec<_>>().join(" ");
         lines.push(format!("| `{path}` | {kind}{required} | {} |", description.replace('|', "\\|")));
-        if upstream.is_none() {
+        // A pool's template has the fields of a VirtualCluster, which are listed once.
+        if upstream.is_none() && path != "spec.template.spec" {
             lines.extend(rows(&format!("{path}."), field));
             lines.extend(rows(&format!("{path}[]."), &field["items"]));
             lines.extend(rows(&format!("{path}.*."), &field["additionalProperties"]));
@@ -119,14 +120,14 @@ mod tests {
 
     #[test]
     fn the_yaml_reads_back_as_the_definition() {
-        for definition in sublet_crds::definitions() {
+        for definition in sublet_crds::all_definitions() {
             assert_eq!(serde_saphyr::from_str::<Value>(&yaml(&definition).unwrap()).unwrap(), definition);
         }
     }
 
     #[test]
     fn the_reference_has_sublets_fields_and_not_those_of_upstream_types() {
-        let page = reference(&sublet_crds::definitions());
+        let page = reference(&sublet_crds::all_definitions());
         assert!(page.contains("| `spec.controlPlane.storage.ephemeral` | boolean |"));
         assert!(page.contains("| `status.drainHolds[].node` | string, required |"));
         assert!(page.contains("| `spec.controlPlane.tolerations` | list of Kubernetes `Toleration` |"));

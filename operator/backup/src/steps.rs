@@ -18,7 +18,7 @@ use sublet_runtime::etcd::{self, Snapshot};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::io::{InspectReader, InspectWriter, StreamReader, SyncIoBridge};
 
 use crate::invalid::Invalid;
@@ -33,7 +33,9 @@ use crate::{archive, member, namespace, relay, repository, retention, storage};
 
 /// The part size of a multipart upload.
 const PART_SIZE: usize = 8 << 20;
+/// etcd is tried at least this often, and for at least this long.
 const ETCD_ATTEMPTS: u32 = 8;
+const ETCD_PATIENCE: Duration = Duration::from_secs(30);
 const EMPTY: Invalid = Invalid("that member of etcd has none of the tenant's objects");
 const CHANGED: Invalid = Invalid("the file has changed since it was verified");
 
@@ -241,14 +243,15 @@ async fn log_in(external: &Prefix) -> Result<Session<'_>> {
 /// Retrying the whole Job would not do: a NetworkPolicy takes some seconds to admit each new pod.
 async fn open_snapshot(url: &str) -> Result<Snapshot> {
     let (client, mut attempts) = (etcd::Client::new(Api::connect(url, "etcd", &credentials()?)?), 0);
+    let began = Instant::now();
     loop {
         attempts += 1;
+        let may_retry = attempts < ETCD_ATTEMPTS || began.elapsed() < ETCD_PATIENCE;
         match timeout(TIMEOUT, client.snapshot()).await.context("etcd does not answer")? {
-            Err(etcd::Error::Api(error))
-                if (error.is_transient() || error.code() == Some(500)) && attempts < ETCD_ATTEMPTS => {}
+            Err(etcd::Error::Api(error)) if (error.is_transient() || error.code() == Some(500)) && may_retry => {}
             result => return result.context("cannot reach etcd"),
         }
-        sleep(backoff::exponential(Duration::from_millis(250), attempts, Duration::from_secs(15))).await;
+        sleep(backoff::delay(Duration::from_millis(100), began.elapsed(), Duration::ZERO)).await;
     }
 }
 

@@ -88,6 +88,12 @@ pub trait PodExt {
         matches!(self.phase(), Some("Succeeded" | "Failed"))
     }
 
+    /// For a pod that is never restarted. Its phase says so only seconds later, once its sandbox is gone too.
+    fn has_succeeded(&self) -> bool {
+        let (all, is_done) = (self.container_statuses(), |one| terminated(one).is_some_and(|end| end.exit_code == 0));
+        self.phase() == Some("Succeeded") || !all.is_empty() && all.iter().all(is_done)
+    }
+
     fn container_statuses(&self) -> &[ContainerStatus] {
         self.pod().status.as_ref().and_then(|status| status.container_statuses.as_deref()).unwrap_or_default()
     }

@@ -9,13 +9,13 @@ use futures::TryStreamExt;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, RANGE};
 use http::{Method, StatusCode};
 use http_body_util::{BodyExt, Limited, StreamBody};
-use hyper::body::Frame;
+use hyper::body::{Body, Frame};
 use object_store::path::Path;
 use object_store::{Error, GetOptions, GetRange, ObjectStore, ObjectStoreExt, Result};
+use ring::digest;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use sublet_runtime::server::{self, Request, Response, text};
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 
 use crate::volumes::Access;
 
@@ -31,6 +31,8 @@ pub struct Service {
     /// The folder in which each new snapshot is noted.
     markers: String,
     in_memory: Semaphore,
+    /// Held while a key or the config is written.
+    initialising: Mutex<()>,
 }
 
 /// The kind of a file, and its path in the store. A name is a SHA-256, so no URL leads out of the repository.
@@ -67,9 +69,21 @@ fn with_length(mut response: Response, length: u64) -> Response {
     response
 }
 
+/// An upload and its SHA-256. Each piece is hashed and copied as it arrives, into one buffer that never grows.
+async fn receive(request: Request) -> Option<(Vec<u8>, String)> {
+    let length = usize::try_from(request.body().size_hint().lower()).ok().filter(|length| *length <= LARGEST_FILE)?;
+    let (mut content, mut hash) = (Vec::with_capacity(length), digest::Context::new(&digest::SHA256));
+    let mut pieces = Limited::new(request.into_body(), LARGEST_FILE).into_data_stream();
+    while let Some(piece) = pieces.try_next().await.ok()? {
+        hash.update(&piece);
+        content.extend_from_slice(&piece);
+    }
+    Some((content, hex::encode(hash.finish())))
+}
+
 impl Service {
     pub fn new(store: Arc<dyn ObjectStore>, access: Access, markers: String) -> Self {
-        Self { store, access, markers, in_memory: Semaphore::new(FILES_IN_MEMORY) }
+        Self { store, access, markers, in_memory: Semaphore::new(FILES_IN_MEMORY), initialising: Mutex::new(()) }
     }
 
     pub async fn answer(self: Arc<Self>, request: Request) -> Response {
@@ -140,20 +154,25 @@ impl Service {
     /// A file is named after its content, so none can be replaced with another.
     async fn put(&self, kind: &str, path: &Path, request: Request) -> Result<Response> {
         let _permit = self.in_memory.acquire().await;
-        let Ok(body) = Limited::new(request.into_body(), LARGEST_FILE).collect().await else {
-            return Ok(text(400, ""));
-        };
-        let content = body.to_bytes();
-        let id = hex::encode(Sha256::digest(&content));
+        let Some((content, id)) = receive(request).await else { return Ok(text(400, "")) };
         if kind != "config" && path.filename() != Some(id.as_str()) {
             return Ok(text(400, ""));
         } else if ["config", "keys"].contains(&kind) {
-            match self.store.head(&"config".into()).await {
-                Err(Error::NotFound { .. }) => {}
-                initialised => return initialised.map(|_| text(403, "")),
-            }
+            return self.initialise(kind, path, content).await;
         } else if kind == "snapshots" {
             self.store.put(&format!("{}/{id}", self.markers).into(), "".into()).await?;
+        }
+        self.store.put(path, content.into()).await.map(|_| text(200, ""))
+    }
+
+    /// `restic init` writes a key, and then the config. Several may run at once, and no key but its own would open the
+    /// config, so only the first is taken.
+    async fn initialise(&self, kind: &str, path: &Path, content: Vec<u8>) -> Result<Response> {
+        let _alone = self.initialising.lock().await;
+        let keys = super::list(&*self.store, "keys").await?;
+        let is_second_key = kind == "keys" && keys.iter().any(|key| key.location != *path);
+        if is_second_key || super::exists(&*self.store, "config").await? {
+            return Ok(text(403, ""));
         }
         self.store.put(path, content.into()).await.map(|_| text(200, ""))
     }
@@ -162,6 +181,7 @@ impl Service {
 #[cfg(test)]
 mod tests {
     use object_store::memory::InMemory;
+    use sha2::{Digest, Sha256};
     use tokio::net::TcpListener;
     use tokio_util::sync::CancellationToken;
 
@@ -197,6 +217,13 @@ mod tests {
         assert_eq!(codes(&store, Access::Append, &harming).await, [403, 403, 400, 403]);
         let pruning = [("DELETE", &*snapshot, ""), ("GET", &*pack, ""), ("DELETE", &*pack, ""), ("GET", &*pack, "")];
         assert_eq!(codes(&store, Access::Prune, &pruning).await, [403, 200, 200, 404]);
+    }
+
+    #[tokio::test]
+    async fn of_two_pods_that_initialise_a_repository_only_the_first_stores_its_key() {
+        let [first, second] = ["x", "y"].map(|content| format!("/keys/{}", hex::encode(Sha256::digest(content))));
+        let both = [("POST", &*first, "x"), ("POST", &*second, "y"), ("POST", &*first, "x"), ("POST", "/config", "x")];
+        assert_eq!(codes(&Arc::new(InMemory::new()), Access::Append, &both).await, [200, 403, 200, 200]);
     }
 
     #[test]

@@ -196,7 +196,7 @@ fn outcome(pod: &Pod) -> Option<Outcome> {
 
 /// `pods` are the Job's, oldest first.
 fn state(job: &Job, pods: &[Pod], now: Timestamp) -> JobState {
-    if let Some(outcome) = pods.iter().filter(|pod| pod.phase() == Some("Succeeded")).find_map(outcome) {
+    if let Some(outcome) = pods.iter().filter(|pod| pod.has_succeeded()).find_map(outcome) {
         return JobState::Done(Box::new(outcome));
     }
     let failure = pods.iter().flat_map(containers).filter_map(terminated).rfind(|end| end.exit_code != 0);
@@ -243,6 +243,18 @@ mod tests {
         assert!(matches!(state(&job, &[ended("Pending", 0, outcome)], now), JobState::Running(_)));
         let pods = [ended("Failed", 1, "no route"), ended("Succeeded", 0, outcome)];
         assert!(matches!(state(&job, &pods, now), JobState::Done(outcome) if outcome.checksum == "abc"));
+    }
+
+    #[test]
+    fn a_job_is_done_as_soon_as_all_its_containers_are() {
+        let is_done = |etcdutl: serde_json::Value| {
+            let transfer = json!({"name": TRANSFER, "state": {"terminated": {"exitCode": 0, "message": "{}"}}});
+            let statuses = json!([transfer, {"name": "etcdutl", "state": etcdutl}]);
+            let pod = typed(json!({"status": {"phase": "Running", "containerStatuses": statuses}}));
+            matches!(state(&Job::default(), &[pod], Timestamp::UNIX_EPOCH), JobState::Done(_))
+        };
+        assert!(is_done(json!({"terminated": {"exitCode": 0}})));
+        assert!(!is_done(json!({"terminated": {"exitCode": 1}})) && !is_done(json!({"running": {}})));
     }
 
     #[test]

@@ -180,6 +180,13 @@ fn identity(config: &Config<'_>, restic: &Restic) -> PodSecurityContext {
     }
 }
 
+/// A NetworkPolicy admits a new pod after a moment, and restic doubles its pause at each refusal. An image without `nc`
+/// leaves the waiting to restic.
+fn await_server() -> String {
+    let connect = format!("nc -w 1 {SERVER_NAME} {REPOSITORY_PORT} </dev/null >/dev/null 2>&1");
+    format!("for _ in $(seq 100); do {connect}; [ $? = 1 ] || break; sleep 0.1; done")
+}
+
 fn container(config: &Config<'_>, restic: &Restic) -> Container {
     let settings = [
         ("RESTIC_REPOSITORY", &*format!("rest:https://{SERVER_NAME}:{REPOSITORY_PORT}/")),
@@ -194,7 +201,8 @@ fn container(config: &Config<'_>, restic: &Restic) -> Container {
         read_only: Some(!restic.writes),
         ..mount(&format!("data-{index}"), path)
     });
-    let command = ["sh", "-c", restic.script, CONTAINER].into_iter().chain(restic.arguments.iter().map(String::as_str));
+    let script = format!("{}\n{}", await_server(), restic.script);
+    let command = ["sh", "-c", script.as_str(), CONTAINER].into_iter().chain(restic.arguments.iter().map(String::as_str));
     let capabilities =
         Capabilities { drop: Some(strings(&["ALL"])), add: is_root(config).then(|| strings(&FILE_CAPABILITIES)) };
     let resources = config.backups.volumes.as_ref().and_then(|volumes| volumes.resources.as_ref());

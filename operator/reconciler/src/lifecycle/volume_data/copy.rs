@@ -30,6 +30,14 @@ use crate::write::{Query, Verb, Write};
 /// An application may be quiesced meanwhile. Making the snapshot ready to use can take longer.
 const CUT_WITHIN: Duration = Duration::from_mins(5);
 const BACKUP: &str = r#"exec restic backup --json --exclude /data/lost+found "$@" /data"#;
+/// Each pod of a first backup tries `init`, which saves a Job. The server takes one key, and the others wait for that
+/// pod's repository. 10 says that there is none.
+const FIRST_BACKUP: &str = r#"for _ in $(seq 10); do
+  restic cat config --no-lock >/dev/null 2>&1
+  if [ $? != 10 ] || restic init >/dev/null; then exec restic backup --json --exclude /data/lost+found "$@" /data; fi
+  sleep 1
+done
+exit 1"#;
 
 /// What a new PVC needs to take a volume's place.
 pub fn claim_spec(volume: &SavedVolume) -> PersistentVolumeClaimSpec {
@@ -96,7 +104,8 @@ pub fn copy(
     // With one host for each PVC, restic finds the last snapshot, and reads only the files that have changed since.
     let arguments = vec![format!("--host={part}"), format!("--tag={file}")];
     let SavedVolume { owner, node, .. } = entry.volume.clone();
-    let mut restic = Restic { script: BACKUP, arguments, owner, near: node, ..Restic::default() };
+    let script = if session.greeting.is_new { FIRST_BACKUP } else { BACKUP };
+    let mut restic = Restic { script, arguments, owner, near: node, ..Restic::default() };
     if entry.status.volume_snapshot_class_name.is_some() {
         if let Err(unready) = clone(decision, session, entry, may_take)?.done() {
             return Ok(unready);

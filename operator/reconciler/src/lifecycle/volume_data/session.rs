@@ -29,8 +29,6 @@ use crate::write::{Query, Write};
 const REFUSED_FOR: Duration = Duration::from_mins(2);
 /// For a pod to get its volumes, a node and its image.
 const PENDING_FOR: Duration = Duration::from_mins(30);
-/// `init` would not wait for a NetworkPolicy to admit the new pod. 10 says that there is no repository.
-const INIT: &str = "restic cat config --no-lock >/dev/null; [ $? != 10 ] || exec restic init";
 
 #[derive(Debug, PartialEq)]
 pub enum Progress<T> {
@@ -156,10 +154,7 @@ impl<'a> Session<'a> {
         let greeting = lines.into_iter().find_map(|line| serde_json::from_value::<Greeting>(line).ok());
         let Some((greeting, server_ip)) = greeting.zip(pod.ip().map(str::to_owned)) else { return waiting(how) };
         let session = Self { config, observed, run, greeting, since, server_ip };
-        let mut ready = session.share_keys(decision, &observed.keys(&own_keys));
-        if ready == Progress::Done(()) && session.greeting.is_new && access == Access::Append {
-            ready = session.restic(decision, "init", Restic { script: INIT, ..Restic::default() })?;
-        }
+        let ready = session.share_keys(decision, &observed.keys(&own_keys));
         Ok(ready.done().map_or_else(|unready| unready, |()| Progress::Done(session)))
     }
 
@@ -217,7 +212,7 @@ impl<'a> Session<'a> {
         let mut conditions = job.status.iter().flat_map(|status| &status.conditions).flatten();
         let failed = conditions.find(|condition| condition.type_ == "Failed" && condition.status == "True");
         Ok(match pod {
-            Some(pod) if pod.phase() == Some("Succeeded") => Progress::Done(()),
+            Some(pod) if pod.has_succeeded() => Progress::Done(()),
             // Its server has moved, or its result was removed before it was read.
             _ if job.annotation(SERVER_IP) != Some(self.server_ip.as_str())
                 || pod.is_none() && job.status.as_ref().is_some_and(|status| status.completion_time.is_some()) =>

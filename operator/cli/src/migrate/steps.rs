@@ -1,5 +1,7 @@
 //! The steps of a migration. The journal is written before each, and each can be repeated.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use sublet_core::json::Json;
@@ -13,7 +15,7 @@ use super::import::{self, Importer, Rank};
 use super::inventory::{self, Item};
 use super::journal::{Journal, Step, Store, Volume};
 use super::select::select;
-use super::waiter::{Waiter, all};
+use super::waiter::{Waiter, all, all_waiting};
 use super::{tenant, vcluster, volumes};
 use crate::output;
 
@@ -214,9 +216,10 @@ impl<C: Clusters> Migration<'_, C> {
         let (host, key) = (self.host, Key::of(&control_plane.object));
         vcluster::stop(host, control_plane, self.waiter).await?;
         let tenant = self.clusters.tenant(&self.journal.tenant()).await?;
-        let mut moved = Vec::new();
+        let (imported, mut moved) = (tenant.api.list(PVC, "", Filter::ALL).await?, Vec::new());
+        let imported: BTreeSet<_> = imported.iter().map(Key::of).collect();
         for (original, volume) in volumes::find(host, &key).await? {
-            if !original.name.is_empty() && tenant.api.get(&PVC.keyed(&original)).await?.is_some() {
+            if imported.contains(&original) {
                 moved.push(volume);
             } else {
                 self.journal.warn([format!("{} stays on the host, and goes with the vcluster", PVC.of(&volume.claim))]);
@@ -241,7 +244,7 @@ impl<C: Clusters> Migration<'_, C> {
         self.stop_pods().await?;
         let tenant = self.clusters.tenant(&self.journal.tenant()).await?;
         let store = store_identity(&tenant.api).await?;
-        all(self.journal.volumes.iter().map(|volume| self.move_volume(&tenant.api, &store, volume))).await.map(drop)
+        all_waiting(self.journal.volumes.iter().map(|volume| self.move_volume(&tenant.api, &store, volume))).await
     }
 
     async fn move_volume(&self, tenant: &Api, store: &str, volume: &Volume) -> Result<()> {

@@ -14,8 +14,7 @@ use super::import::create;
 use super::inventory::Item;
 use super::journal::Volume;
 use super::vcluster;
-use super::waiter::{Waiter, done_if};
-use crate::wait::Step;
+use super::waiter::{Waiter, all, done_if};
 
 pub const RETAIN: &str = "Retain";
 const POLICY: &str = "spec.persistentVolumeReclaimPolicy";
@@ -34,14 +33,17 @@ fn holder(pv: &Value) -> Key {
     Key::new(pv.text("spec.claimRef.namespace"), pv.text("spec.claimRef.name"))
 }
 
+async fn pv_of(host: &Api, claim: &Value) -> Result<Value> {
+    Ok(host.get(&PV.at("", claim.text("spec.volumeName"))).await?.unwrap_or_default())
+}
+
 /// The vcluster's bound PVCs on the host, by their originals. A team can write a PVC, so its PV must agree.
 pub async fn find(host: &Api, vcluster: &Key) -> Result<BTreeMap<Key, Volume>> {
     let mut volumes = BTreeMap::new();
-    for claim in host.list(PVC, &vcluster.namespace, Filter::labels(&vcluster::marker(vcluster))).await? {
-        if claim.text("status.phase") != "Bound" || claim.is_terminating() {
-            continue;
-        }
-        let pv = host.get(&PV.at("", claim.text("spec.volumeName"))).await?.unwrap_or_default();
+    let mut claims = host.list(PVC, &vcluster.namespace, Filter::labels(&vcluster::marker(vcluster))).await?;
+    claims.retain(|claim| claim.text("status.phase") == "Bound" && !claim.is_terminating());
+    let pvs = all(claims.iter().map(|claim| pv_of(host, claim))).await?;
+    for (claim, pv) in claims.into_iter().zip(pvs) {
         if pv.text("spec.claimRef.uid") == claim.uid() {
             let (original, policy) = (vcluster::original(&claim), pv.text(POLICY).to_owned());
             let earlier =
@@ -145,13 +147,15 @@ pub async fn rebind(host: &Api, from: &Key, to: &Value, waiter: Waiter) -> Resul
         let (pv, claim) = (host.get(&address).await?.unwrap_or_default(), host.get(&target).await?.unwrap_or_default());
         ensure!(claim.is_null() || is_on_pv(&claim), "{target} exists, and is not for {address}; delete it");
         if holder(&pv) == target.key && ["", claim.uid()].contains(&pv.text("spec.claimRef.uid")) {
-            return Ok(Step::Done);
+            // If the binder meets the PVC before it has seen this, it tries again only at its next pass, in up to 15 s.
+            let is_seen = !claim.is_null() || pv.text("status.phase") == "Available";
+            return Ok(done_if(is_seen, format!("{address} to be Available")));
         }
         let Key { namespace, name } = &target.key;
         let reference = json!({"namespace": namespace, "name": name, "uid": null, "resourceVersion": null});
         match host.merge(&address, &with_resource_version(&pv, json!({"spec": {"claimRef": reference}}))).await {
-            Err(error) if error.code() == Some(409) => Ok(done_if(false, format!("{address} to settle"))),
-            result => Ok(result.map(|_| Step::Done)?),
+            Err(error) if error.code() != Some(409) => Err(error.into()),
+            _ => Ok(done_if(false, format!("{address} to settle"))),
         }
     };
     waiter.until(reserve).await?;

@@ -13,10 +13,13 @@ use tokio::time::{Instant, sleep};
 use crate::output;
 use crate::wait::Step;
 
+/// Most waits are for one write of a controller, so the first checks come sooner.
+const FIRST_PERIOD: Duration = Duration::from_millis(25);
 const PERIOD: Duration = Duration::from_millis(250);
 /// A shorter wait is not mentioned.
 const QUIET: Duration = Duration::from_secs(5);
 const AT_ONCE: usize = 8;
+const WAITING_AT_ONCE: usize = 32;
 
 /// How long a wait may take. Zero is for ever.
 #[derive(Clone, Copy)]
@@ -29,6 +32,11 @@ pub fn done_if(is_done: bool, awaited: impl std::fmt::Display) -> Step {
 /// The results are in the order of the work.
 pub async fn all<T>(work: impl IntoIterator<Item = impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
     stream::iter(work).buffered(AT_ONCE).try_collect().await
+}
+
+/// For work that mostly waits for the host. One that is slow holds up no other.
+pub async fn all_waiting(work: impl IntoIterator<Item = impl Future<Output = Result<()>>>) -> Result<()> {
+    stream::iter(work).buffer_unordered(WAITING_AT_ONCE).try_collect().await
 }
 
 impl Waiter {
@@ -47,7 +55,7 @@ impl Waiter {
                 output::note(&format!("  {state}"));
                 said = state;
             }
-            sleep(PERIOD).await;
+            sleep((began.elapsed() / 2).clamp(FIRST_PERIOD, PERIOD)).await;
         }
     }
 

@@ -22,7 +22,9 @@ pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     until_step(&mut run, "StopSource").await?;
     let began = Instant::now();
     let output = run.wait_with_output().await?;
-    ensure!(output.status.success(), "sublet migrate: {}", String::from_utf8_lossy(&output.stderr));
+    let steps = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "sublet migrate: {steps}");
+    println!("{steps}The command ended {:.0?} after StopSource", began.elapsed());
     let tenant = Tenant::open(&stage.host, &stand_in.tenant()).await?;
     eventually("every pod is Ready in the tenant", async || {
         let pods = tenant.api.list(POD, SHOP, Filter::ALL).await?;

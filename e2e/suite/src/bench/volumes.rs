@@ -13,6 +13,8 @@ use crate::bucket::{Bucket, PATIENCE};
 use crate::{Space, Tenant, pod, unique, within};
 
 const FILES: u32 = 8;
+/// In a file. One of them is changed.
+const BLOCKS: u32 = 100;
 /// A smaller size tries this part out. Its figures are then not those of their titles.
 const SIZE_VARIABLE: &str = "SUBLET_BENCH_VOLUME_MIB";
 
@@ -21,36 +23,44 @@ pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     let mut samples = Vec::new();
     for _ in 0..stage.runs {
         let root = std::env::temp_dir().join(unique("sublet-bench"));
-        let measured = Box::pin(once(stage, &Bucket::serve(&root).await?, mebibytes * 1024 / FILES)).await;
+        let block = (mebibytes * 1024).div_ceil(FILES * BLOCKS);
+        let measured = Box::pin(once(stage, &Bucket::serve(&root).await?, block)).await;
         std::fs::remove_dir_all(root)?;
         samples.extend(measured?);
     }
     Ok(samples)
 }
 
-/// Writes random data over `kibibytes` of each file, from `offset` on.
-async fn write(space: &Space, kibibytes: u32, offset: u32) -> Result<()> {
-    let each = format!("dd if=/dev/urandom of=/data/$n bs=1024 count={kibibytes} seek={offset} conv=notrunc");
+/// Writes random data over `count` blocks of `block` KiB in each file, from the block `first` on.
+async fn write(space: &Space, block: u32, first: u32, count: u32) -> Result<()> {
+    let each =
+        format!("dd if=/dev/urandom iflag=fullblock of=/data/$n bs={block}k count={count} seek={first} conv=notrunc");
     space.exec("data", &format!("set -e; for n in $(seq {FILES}); do {each}; done; sync")).await.map(drop)
 }
 
-/// Each file has `kibibytes`.
-async fn once(stage: &Stage, bucket: &Bucket, kibibytes: u32) -> Result<[Sample; 2]> {
+async fn fill(space: &Space, block: u32) -> Result<()> {
+    space.run_with_claim("data").await?;
+    write(space, block, 0, BLOCKS).await
+}
+
+/// A block has `block` KiB.
+async fn once(stage: &Stage, bucket: &Bucket, block: u32) -> Result<[Sample; 2]> {
     let home = stage.host.space("bench").await?;
     let mut spec = stage.spec.clone();
     // The local host's CSI snapshots are full copies, whose time would be measured too.
     spec.set("backups", json!({"destination": bucket.destination(&home).await?, "volumes": {"useSnapshots": false}}));
     home.create(VIRTUAL_CLUSTER, "bench", json!({"spec": spec})).await?;
+    // The tenant starts meanwhile.
+    fill(&home, block).await?;
     let tenant = Tenant::open(&stage.host, &home.at(VIRTUAL_CLUSTER, "bench")).await?;
     tenant.until_ready().await?;
     let space = tenant.space("bench").await?;
-    for space in [&home, &space] {
-        space.run_with_claim("data").await?;
-        write(space, kibibytes, 0).await?;
-    }
+    fill(&space, block).await?;
     let baseline = directly(&home, bucket).await?;
+    // Or the disk would still be writing the baseline's files during the backup.
+    home.exec("data", "sync").await?;
     let (time, first) = back_up(&home, bucket, "first").await?;
-    write(&space, kibibytes / 100, kibibytes / 2).await?;
+    write(&space, block, BLOCKS / 2, 1).await?;
     let (_, second) = back_up(&home, bucket, "second").await?;
     drop(space);
     remove(&stage.host, &tenant.address).await?;

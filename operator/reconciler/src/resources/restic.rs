@@ -202,7 +202,8 @@ fn container(config: &Config<'_>, restic: &Restic) -> Container {
         ..mount(&format!("data-{index}"), path)
     });
     let script = format!("{}\n{}", await_server(), restic.script);
-    let command = ["sh", "-c", script.as_str(), CONTAINER].into_iter().chain(restic.arguments.iter().map(String::as_str));
+    let command =
+        ["sh", "-c", script.as_str(), CONTAINER].into_iter().chain(restic.arguments.iter().map(String::as_str));
     let capabilities =
         Capabilities { drop: Some(strings(&["ALL"])), add: is_root(config).then(|| strings(&FILE_CAPABILITIES)) };
     let resources = config.backups.volumes.as_ref().and_then(|volumes| volumes.resources.as_ref());

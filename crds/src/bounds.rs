@@ -147,9 +147,9 @@ pub struct FloodLimits {
     /// for every 8 KiB of its object. Default: 200.
     #[schemars(range(min = 5, max = 100_000))]
     pub requests_per_second: Option<u32>,
-    /// How many pods a tenant may queue at the host's scheduler at once, where other tenants' pods wait behind them.
-    /// The allowance refills over ten minutes. Beyond it, pods are created on the host only as fast as the scheduler
-    /// processes them. Default: 1000.
+    /// How many pods a tenant may queue at the host's scheduler out of turn, where other tenants' pods wait behind
+    /// them. The allowance refills over ten minutes. Beyond it, pods are created on the host only as fast as the
+    /// scheduler processes them. Default: 1000 pods of PodGroups or for other schedulers, and no other pod.
     pub pod_burst: Option<u32>,
     /// How many objects of one kind a tenant may have on the host. Default: 20000.
     #[schemars(range(min = 20))]

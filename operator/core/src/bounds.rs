@@ -54,6 +54,9 @@ pub struct Offer(pub Option<Vec<String>>);
 pub struct Limits {
     pub requests_per_second: u32,
     pub pod_burst: u32,
+    /// Whether the class sets `podBurst`. Otherwise it is only for the pods of PodGroups and of other schedulers.
+    #[serde(default)]
+    pub any_pod_bursts: bool,
     pub objects: usize,
     pub object_size: usize,
     pub total_size: usize,
@@ -124,6 +127,7 @@ impl Default for Limits {
         Self {
             requests_per_second: 200,
             pod_burst: 1000,
+            any_pod_bursts: false,
             objects: 20_000,
             object_size: 512 << 10,
             total_size: 128 << 20,

@@ -101,6 +101,8 @@ pub enum Next {
     After(Duration),
     /// It failed, and runs again after a delay that grows with each failure.
     Retry,
+    /// It could not try, and runs again after this delay at the latest. Its earlier failures still count.
+    Deferred(Duration),
 }
 
 pub struct Taken<'a, T: Clone + Hash + Ord> {
@@ -171,6 +173,10 @@ impl<T: Clone + Hash + Ord> Queue<T> {
         let delay = match next {
             Next::Rest => None,
             Next::After(delay) => Some(delay),
+            Next::Deferred(delay) => {
+                state.failures.extend((failures > 0).then(|| (task.clone(), (failures, since))));
+                Some(delay)
+            }
             Next::Retry => {
                 state.failures.insert(task.clone(), (failures + 1, since));
                 let least = backoff::exponential(FIRST_RETRY, failures + 1, LAST_RETRY);
@@ -284,6 +290,16 @@ mod tests {
         queue.retain(|task| *task != "gone");
         assert_eq!(queue.state.lock().lanes.iter().flatten().count(), 2);
         assert_eq!(std::iter::from_fn(|| take(&queue)).collect::<Vec<_>>(), ["first", "second"]);
+    }
+
+    #[tokio::test]
+    async fn a_deferred_task_keeps_its_backoff() {
+        let queue = Queue::default();
+        for next in [Next::Retry, Next::Deferred(DEBOUNCE), Next::Retry] {
+            queue.add("a", 0);
+            queue.done(take(&queue).unwrap(), next);
+        }
+        assert_eq!(queue.state.lock().failures["a"].0, 2);
     }
 
     #[tokio::test]

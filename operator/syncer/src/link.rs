@@ -6,7 +6,6 @@ use sublet_core::settings::Settings;
 use sublet_core::sync::Side;
 use sublet_runtime::api::{Api, Credentials};
 
-use crate::engine::Backlog;
 use crate::meter::Meter;
 use crate::plugins::Plugins;
 
@@ -25,16 +24,14 @@ pub struct Link {
     pub operator: OnceLock<(Api, String)>,
     /// For the control plane's other programs.
     pub credentials: OnceLock<Credentials>,
-    pub backlog: Arc<Backlog>,
 }
 
 impl Link {
     pub fn new(settings: Settings, tenant: Api, host: Api, paused: bool) -> Self {
         let (plugins, limits) = (Plugins::new(&settings, paused), settings.bounds.limits);
         let [requests, calls, scrapes] = [limits.requests_per_second; 3].map(Meter::new);
-        let backlog = Arc::new(Backlog::new(limits.pod_burst));
         let (operator, credentials) = (OnceLock::new(), OnceLock::new());
-        Self { settings, tenant, host, plugins, requests, calls, scrapes, operator, credentials, backlog }
+        Self { settings, tenant, host, plugins, requests, calls, scrapes, operator, credentials }
     }
 
     pub fn api(&self, side: Side) -> &Api {

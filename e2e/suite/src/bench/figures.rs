@@ -90,6 +90,10 @@ figures! {
         PODS_SYNCER "Syncer at 1,000 pods" "MiB" Goal::AtMost(25.0),
         CATCH_UP "Caught up after a crash, at 1,000 pods" "s" Goal::AtMost(10.0),
         RESTART_WRITES "Writes after that crash" "" Goal::Never;
+    "burst":
+        NEIGHBOUR "A neighbour's round trip during a burst, median" "ms" Goal::TimesAtMost(5.0),
+        NEIGHBOUR_SLOWEST "The slowest of them" "ms" Goal::Unset,
+        NEIGHBOURED_BURST "That burst's round trip" "a second" Goal::Unset;
     "nodes":
         NODES_SYNCER "Syncer at 1,000 host nodes" "MiB" Goal::Unset,
         NODES_WRITES "Writes at 1,000 nodes when nothing changes" "" Goal::Never,
@@ -100,7 +104,6 @@ figures! {
         SCRAPES_OPERATOR "Both operators meanwhile" "MiB" Goal::Unset;
     "noisy":
         BESIDE_FLOOD "One pod's round trip beside a flood, median" "ms" Goal::Unset,
-        BESIDE_BURST "The same, while the flood spends its `podBurst`" "ms" Goal::Unset,
         SECRETS_SYNCER "Syncer with 10,000 unused Secrets" "MiB" Goal::Unset;
     "flat":
         BACKUP_MEMORY "A backup's memory, at ten times the objects" "MiB" Goal::TimesAtMost(1.25),

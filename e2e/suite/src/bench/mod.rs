@@ -1,6 +1,7 @@
 //! The benchmark. Each part returns samples, and those replace the part's rows in the docs.
 
 mod batch;
+mod burst;
 mod crowd;
 mod drain;
 mod evictions;
@@ -47,7 +48,7 @@ pub struct Arguments {
     /// How often each figure is measured.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=20))]
     runs: u32,
-    /// How many tenants `cycles` creates and deletes. `flat` starts with five times as many objects.
+    /// How many tenants `cycles` creates and deletes. `flat` and `burst` have five times as many objects.
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     count: u32,
     /// Runs `pods` in this tenant of the same host, whatever made it, and gives it a table of its own.
@@ -76,6 +77,7 @@ enum Part {
     Evictions,
     Drain,
     Pods,
+    Burst,
     Nodes,
     Scrapes,
     Noisy,
@@ -125,6 +127,7 @@ impl Part {
             (Self::Drain, _) => drain::measure(stage).boxed_local(),
             (Self::Pods, None) => pods::measure(stage).boxed_local(),
             (Self::Pods, Some(kubeconfig)) => pods::measure_peer(stage, kubeconfig).boxed_local(),
+            (Self::Burst, _) => burst::measure(stage, 5 * count).boxed_local(),
             (Self::Nodes, _) => nodes::measure(stage).boxed_local(),
             (Self::Scrapes, _) => scrapes::measure(stage).boxed_local(),
             (Self::Noisy, _) => noisy::measure(stage).boxed_local(),

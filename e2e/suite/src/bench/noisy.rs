@@ -9,7 +9,7 @@ use sublet_core::resource::{POD, SECRET};
 use sublet_runtime::api;
 
 use super::batch::{Batch, from_clients, oversized, unsynced};
-use super::figures::{BESIDE_BURST, BESIDE_FLOOD, SECRETS_SYNCER, Sample};
+use super::figures::{BESIDE_FLOOD, SECRETS_SYNCER, Sample};
 use super::process::syncer_memory;
 use super::stage::{Stage, renew_syncer, settle};
 use crate::{Space, Tenant};
@@ -19,10 +19,6 @@ const SECRET_BYTES: usize = 1024;
 const PODS_A_RUN: u32 = 20;
 /// The flood deletes a pod only after this many more, or the syncer might never see it.
 const STANDING_PODS: u32 = 200;
-/// Enough to spend the default `podBurst`.
-const WARM_UP_PODS: u32 = 1500;
-/// Each takes seconds.
-const PODS_IN_BURST: u32 = 3;
 
 pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     let (_, quiet) = stage.tenant().await?;
@@ -34,10 +30,8 @@ pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     let contained = noisy.space("contained").await?;
     let floors = Flood::new(&contained, unsynced()).during(STANDING_PODS, runs()).await?;
 
-    let flood = Flood::new(&space, oversized());
-    let in_burst = flood.during(STANDING_PODS, round_trips(stage, quiet, 1, PODS_IN_BURST)).await?;
-    samples.extend(in_burst.into_iter().zip(&calm).map(|(time, calm)| BESIDE_BURST.beside(time, *calm)));
-    let flooded = flood.during(WARM_UP_PODS, runs()).await?.into_iter().zip(calm).zip(floors);
+    let flooded = Flood::new(&space, oversized()).during(STANDING_PODS, runs()).await?;
+    let flooded = flooded.into_iter().zip(calm).zip(floors);
     samples.extend(flooded.map(|((time, calm), floor)| BESIDE_FLOOD.beside(time, calm).above(floor)));
     Ok(samples)
 }

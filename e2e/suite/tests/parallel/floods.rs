@@ -4,43 +4,45 @@
 use sublet_e2e::prelude::*;
 
 use crate::classes::{create_as, team};
-use crate::support::{claim, create_for};
 
 const OBJECTS: usize = 20;
+/// A scheduler that the host does not run.
+const ABSENT: &str = "absent";
 
 #[tokio::test]
 #[ignore = "long"]
 async fn a_flood_of_pods_fills_neither_the_hosts_scheduler_nor_the_syncer() -> Result<()> {
     let host = Cluster::host().await?;
     let home = team(&host).await?;
-    let class = host.class(json!({"limits": {"podBurst": 0, "objects": OBJECTS}})).await?;
+    let limits = json!({"podBurst": 0, "objects": OBJECTS});
+    let class = host.class(json!({"limits": limits, "workloads": {"schedulers": [ABSENT]}})).await?;
     let spec = json!({"className": class, "controlPlane": {"optimizeFor": "Density", "storage": {"ephemeral": true}}});
     let tenant = Tenant::open(&host, &create_as(&home, "admin", "dev", &spec).await?).await?;
     tenant.until_ready().await?;
     let (waiting, stored) = (tenant.space("waiting").await?, tenant.space("stored").await?);
-    let queued = Box::pin(few_await_the_scheduler(&tenant, &waiting, &home.name)).await;
+    let queued = Box::pin(few_await_the_scheduler(&tenant, &waiting)).await;
     let piled = Box::pin(a_pile_is_refused_until_it_shrinks(&stored)).await;
     ensure!(queued.is_ok() && piled.is_ok(), "the scheduler: {queued:?}\nthe pile: {piled:?}");
     Ok(())
 }
 
-/// The scheduler gives no verdict on a pod while it waits for its volume, so two copies go every two seconds.
-async fn few_await_the_scheduler(tenant: &Tenant, space: &Space, class: &str) -> Result<()> {
-    let absent = json!({"provisioner": "example.com/absent", "volumeBindingMode": "WaitForFirstConsumer"});
-    create_for(&tenant.host, class, &STORAGE_CLASS.at("", class), absent).await?;
-    let mut pods = Vec::new();
-    for name in ["a", "b", "c", "d", "e", "f", "g", "h"] {
-        tenant.copy(PVC, &space.create(PVC, name, claim(&json!({"storageClassName": class}))).await?).await?;
-        let volume = json!({"name": "data", "persistentVolumeClaim": {"claimName": name}});
-        pods.push((name, pod(WEB, json!({"spec": {"volumes": [volume]}}))));
-    }
+/// No copy gets an answer, so two go every two seconds, and the last pod overtakes the held ones by its priority.
+async fn few_await_the_scheduler(tenant: &Tenant, space: &Space) -> Result<()> {
+    let create = async |name: String, class: Option<&str>| {
+        let spec = json!({"schedulerName": ABSENT, "priorityClassName": class});
+        space.create(POD, &name, pod(WEB, json!({"spec": spec}))).await
+    };
+    let plain = futures::future::try_join_all((0..12).map(|index| create(format!("plain-{index}"), None))).await?;
+    let urgent = create("urgent".to_owned(), Some("system-cluster-critical")).await?;
+    let urgent = tenant.copy(POD, &urgent).await?.time("metadata.creationTimestamp").context("it has no time")?;
     let mut times = Vec::new();
-    for made in futures::future::join_all(pods.into_iter().map(|(name, pod)| space.create(POD, name, pod))).await {
-        times.extend(tenant.copy(POD, &made?).await?.time("metadata.creationTimestamp"));
+    for made in &plain {
+        times.extend(tenant.copy(POD, made).await?.time("metadata.creationTimestamp"));
     }
     times.sort();
     let is_paced = times.windows(5).all(|five| five[0] + Duration::from_secs(2) <= five[4]);
-    ensure!(times.len() == 8 && is_paced, "the copies were made at {times:?}");
+    ensure!(times.len() == 12 && is_paced, "the copies were made at {times:?}");
+    ensure!(urgent < times[11], "the urgent pod's copy was made at {urgent}, and the others at {times:?}");
     Ok(())
 }
 

@@ -38,6 +38,7 @@ mod writes;
 
 pub use admission::SERVICE_WEBHOOK_PATH;
 pub use gateway::{ROUTES, TLS_ROUTE};
+pub use pvc::SELECTED_NODE;
 
 #[expect(deprecated)]
 pub use crate::deprecated::budget;

@@ -135,6 +135,7 @@ fn bounds(config: &Config<'_>) -> Bounds {
         limits: Limits {
             requests_per_second: limits.requests_per_second.unwrap_or(usual.requests_per_second),
             pod_burst: limits.pod_burst.unwrap_or(usual.pod_burst),
+            any_pod_bursts: limits.pod_burst.is_some(),
             objects: limits.objects.and_then(|count| usize::try_from(count).ok()).unwrap_or(usual.objects),
             object_size: bytes(limits.object_size.as_ref()).unwrap_or(usual.object_size),
             total_size: bytes(limits.total_size.as_ref()).unwrap_or(usual.total_size),

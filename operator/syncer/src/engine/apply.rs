@@ -13,6 +13,7 @@ use sublet_runtime::metrics::{self, IntCounterVec};
 use sublet_runtime::queue::Next;
 
 use super::graph::Task;
+use super::pacer::{LONG_SILENCE, SILENT_MESSAGE, SILENT_REASON};
 use super::repeats::Advice;
 use super::reverts::{Applied, leaves};
 use super::view::Pass;
@@ -27,6 +28,8 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(10);
 enum Setback {
     /// Likely to be transient.
     Passing,
+    /// The pod waits for its turn at the host's scheduler.
+    Held,
     Refused(Side, String),
     Contested {
         fields: String,
@@ -48,6 +51,9 @@ impl Engine<'_> {
             tracing::debug!(%error, "cannot plan");
             Next::Retry
         });
+        if !matches!(next, Next::Deferred(_)) {
+            self.pacer.withdraw(task);
+        }
         if !matches!(next, Next::Retry) {
             pass.forget_deleted();
         }
@@ -59,13 +65,17 @@ impl Engine<'_> {
         let kind = &self.kinds[task.kind()];
         let mut plan = pass.plan_fully(&kind.plan).await?;
         self.graph.state(task, std::mem::take(&mut plan.facts));
-        let mut failed = pass.went_unanswered();
+        let (mut failed, mut is_held) = (pass.went_unanswered(), false);
         let (mut applied, mut not_honored) = (Vec::new(), Vec::new());
         for chain in &plan.chains {
             let Err(setback) = self.apply_chain(task, chain, &mut applied, &mut not_honored).await else { continue };
             let (reason, message) = match setback {
                 Setback::Passing => {
                     failed = true;
+                    continue;
+                }
+                Setback::Held => {
+                    is_held = true;
                     continue;
                 }
                 Setback::Refused(side, message) => {
@@ -86,6 +96,14 @@ impl Engine<'_> {
         let reverted = self.graph.memory(task, |memory| memory.reverts.note(&plan, &applied, Timestamp::now()));
         plan.events.extend(reverted);
         plan.events.extend(not_honored);
+        if is_held && !failed {
+            // The plan that creates the copy has the same Events.
+            if self.pacer.is_scheduler_silent() {
+                let report = pass.plan(|cx, key| kind.report(cx, key, SILENT_REASON, SILENT_MESSAGE));
+                self.send_events(task, report.events).await;
+            }
+            return Ok(Next::Deferred(plan.wake_after.map_or(LONG_SILENCE, |delay| delay.min(LONG_SILENCE))));
+        }
         self.send_events(task, plan.events).await;
         Ok(if failed { Next::Retry } else { plan.wake_after.map_or(Next::Rest, Next::After) })
     }
@@ -120,12 +138,29 @@ impl Engine<'_> {
         not_honored: &mut Vec<Value>,
     ) -> Result<(), Setback> {
         for action in chain {
-            let reply = self.apply(task, action).await?;
+            let reply = self.apply_in_turn(task, action).await?;
             // A patch that changed nothing counts too: the host may have dropped all of it.
             not_honored.extend(reply.as_ref().and_then(|stored| self.dropped_fields(action, stored)));
             applied.push((action, reply.filter(|reply| !is_futile(&action.verb, reply))));
         }
         Ok(())
+    }
+
+    /// The same as [`Self::apply`], but a pod's copy is created only in its turn.
+    async fn apply_in_turn(&self, task: &Task, action: &Action) -> Result<Option<Value>, Setback> {
+        let copy = match &action.verb {
+            Verb::Create(copy) if (action.side, action.address.resource) == (Side::Host, POD) => Some(copy),
+            _ => None,
+        };
+        let pod = || self.cached(Side::Tenant, &POD.keyed(task.key())).unwrap_or_default();
+        if copy.is_some_and(|copy| !self.pacer.request(task, copy, pod)) {
+            return Err(Setback::Held);
+        }
+        let result = self.apply(task, action).await;
+        if let Some(copy) = copy {
+            self.pacer.sent(copy, matches!(result, Ok(Some(_))));
+        }
+        result
     }
 
     /// Returns the API server's reply, unless there was nothing to write.
@@ -135,10 +170,6 @@ impl Engine<'_> {
         }
         let api = self.link.api(*side);
         let result = match verb {
-            Verb::Create(copy) if (*side, address.resource) == (Side::Host, POD) => {
-                self.link.backlog.enter(&address.key).await;
-                api.create(address, copy).await.inspect_err(|_| self.link.backlog.leave(&address.key))
-            }
             Verb::Create(object) => api.create(address, object).await,
             Verb::MergeLists(patch) => api.merge_lists(address, patch).await,
             Verb::Merge(patch) => {

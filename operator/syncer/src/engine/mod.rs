@@ -6,6 +6,7 @@ mod graph;
 mod keys;
 mod limits;
 mod namespaces;
+mod pacer;
 mod repeats;
 mod reverts;
 mod view;
@@ -14,13 +15,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-pub use backlog::Backlog;
 use futures::FutureExt;
 use futures::future::join_all;
 use graph::{Graph, Task};
 use jiff::Timestamp;
+use pacer::Pacer;
 use serde_json::Value;
-use sublet_core::resource::{Address, POD, Resource};
+use sublet_core::resource::{Address, Resource};
 use sublet_core::sync::{Kind, Lane, Scope, Side, Topic, Watch};
 use sublet_runtime::cache::{Cache, Notice};
 use sublet_runtime::metrics::{self, HistogramVec, IntGaugeVec};
@@ -47,6 +48,7 @@ pub struct Engine<'a> {
     caches: Vec<(Watch, Cache)>,
     graph: Arc<Graph>,
     keys: keys::Keys,
+    pacer: Arc<Pacer>,
     started: AtomicBool,
     tally: parking_lot::Mutex<limits::Tally>,
 }
@@ -55,6 +57,7 @@ impl<'a> Engine<'a> {
     pub fn new(link: &'a Link, store: String) -> Self {
         let kinds = sublet_core::kinds::all(&link.settings);
         let graph = Arc::new(Graph::new(kinds.iter().map(|kind| kind.name).collect()));
+        let pacer = Arc::new(Pacer::new(link.settings.bounds.limits, graph.clone()));
         let watches =
             || kinds.iter().enumerate().flat_map(|(index, kind)| kind.watches.iter().map(move |watch| (index, *watch)));
         let mut caches: Vec<(Watch, Cache)> = Vec::new();
@@ -68,10 +71,10 @@ impl<'a> Engine<'a> {
                 };
                 let triggers: Vec<_> = watches().filter(|(_, other)| same(other)).collect();
                 let (graph, source) = (graph.clone(), caches.len());
-                let backlog = ((watch.side, watch.resource) == (Side::Host, POD)).then(|| link.backlog.clone());
+                let pacer = pacer.clone();
                 let listener = Box::new(move |notice: Notice<'_>| {
-                    if let Some(backlog) = &backlog {
-                        backlog.notice(notice);
+                    if watch.side == Side::Host {
+                        pacer.notice(watch.resource, notice);
                     }
                     graph.notice(source, &triggers, notice);
                 });
@@ -85,6 +88,7 @@ impl<'a> Engine<'a> {
             caches,
             graph,
             keys: <_>::default(),
+            pacer,
             started: AtomicBool::new(false),
             tally: <_>::default(),
         }
@@ -104,6 +108,7 @@ impl<'a> Engine<'a> {
                 loop {
                     tokio::time::sleep(limits::RECOUNT).await;
                     self.take_stock();
+                    self.pacer.tick();
                 }
             };
             tokio::select! { _ = join_all((0..WORKERS).map(|_| self.work())) => {}, () = count => {} }

@@ -1,4 +1,5 @@
 mod absence;
+mod pacing;
 mod stories;
 
 use serde_json::{Value, json};

@@ -11,6 +11,8 @@ pub struct Sleep {
     pub after_idle_seconds: Option<u32>,
     /// Sleeps and wakes at fixed times. Default: never.
     pub schedule: SleepSchedule,
+    /// Whether a request to one of the tenant's Ingresses or routes wakes it. Default: true.
+    pub wake_on_traffic: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

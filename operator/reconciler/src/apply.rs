@@ -44,6 +44,11 @@ impl Applier {
         Self { recorder: Recorder::new(api.client(), reporter), api, store }
     }
 
+    /// For a watch.
+    pub fn api(&self) -> &Api {
+        &self.api
+    }
+
     pub async fn get(&self, address: &Address) -> Result<Option<Value>> {
         self.api.get(address).await
     }

@@ -71,8 +71,12 @@ impl Controller {
                 }
                 None => false,
             };
+            let has_new_ports = match decision.waker.take() {
+                Some(waker) => self.runner.set_waker(key, waker).await && plans <= MAX_PLANS,
+                None => false,
+            };
             match report {
-                Some(report) if !has_news => break (decision, report),
+                Some(report) if !has_news && !has_new_ports => break (decision, report),
                 _ => self.apply(key, decision, &mut history, now).await,
             }
         };

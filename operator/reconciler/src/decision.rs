@@ -15,7 +15,7 @@ use crate::condition::{Condition, READY};
 use crate::history::{Progress, ReadError};
 use crate::observe::Observed;
 use crate::resources::desired::{Desired, TEMPLATE};
-use crate::tasks::{BackgroundTask, Listen, TaskKind};
+use crate::tasks::{BackgroundTask, Listen, TaskKind, WakerSpec};
 use crate::write::{Failure, Limit, Query, Verb, Write};
 
 #[derive(Default)]
@@ -27,6 +27,7 @@ pub struct Decision {
     pub start: Vec<BackgroundTask>,
     pub cancel: Vec<TaskKind>,
     pub listen: Option<Listen>,
+    pub waker: Option<WakerSpec>,
     /// Whether there is more to do, so that the next reconcile comes soon.
     pub is_busy: bool,
     pub conditions: Vec<Condition>,
@@ -57,6 +58,7 @@ impl Decision {
         self.is_busy |= other.is_busy;
         self.is_partial |= other.is_partial;
         self.listen = other.listen.or(self.listen.take());
+        self.waker = other.waker.or(self.waker.take());
         self.sleep = other.sleep.or(self.sleep);
         self.external_endpoint = other.external_endpoint.or(self.external_endpoint.take());
         self.expires_at = other.expires_at.or(self.expires_at);

@@ -1,6 +1,7 @@
 //! The operator: reconciles VirtualClusters, and answers for tenants when the host evicts their pods.
 
 mod apply;
+mod backends;
 mod condition;
 mod control_plane;
 mod controller;

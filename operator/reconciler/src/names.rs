@@ -15,6 +15,7 @@ pub const VOLUMES: &str = "volumes";
 pub const SHARING: &str = "sharing";
 pub const ARGOCD: &str = "argocd";
 pub const LOGS: &str = "logs";
+pub const WAKER: &str = "waker";
 
 pub const FINALIZER: &str = "sublet.dev/cleanup";
 /// Annotation on the workload namespace: the class that last admitted the tenant.
@@ -27,8 +28,10 @@ pub const ACCEPT_STORE: &str = "sublet.dev/accept-store";
 pub const DISCARD_DATA: &str = "sublet.dev/discard-data";
 /// Annotation on a pod template: a hash of the files that its pods read once, at their start.
 pub const INPUTS: &str = "sublet.dev/inputs";
-/// The label of the EndpointSlices that send a sleeping tenant's API traffic to the operator.
+/// The label of the EndpointSlices that send a sleeping tenant's traffic to the operator.
 pub const WAKE_SLICES: &str = "endpointslice.kubernetes.io/managed-by=sleep.sublet.dev";
+/// The NetworkPolicy in a workload namespace that lets the operator pass on the requests that it has held.
+pub const WAKE_POLICY: &str = "sublet-wake";
 
 pub const ETCD_CLIENT_PORT: u16 = 2379;
 pub const ETCD_PEER_PORT: u16 = 2380;

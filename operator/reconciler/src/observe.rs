@@ -13,8 +13,10 @@ use sublet_core::reason::Reason;
 use sublet_core::report::Report;
 use sublet_core::resource::{self, Address, Key};
 use sublet_core::risk::HIGHLY_AVAILABLE;
+use sublet_core::sleep::State;
 use sublet_crds::{DrainHold, VirtualCluster, VirtualClusterClass, VirtualClusterClassSpec};
 
+use crate::backends::{self, Reference};
 use crate::condition::has_reason;
 use crate::control_plane::{ControlPlane, etcd_size};
 use crate::history::{History, ReadError};
@@ -23,7 +25,7 @@ use crate::names::{BACKUP, COUNTED_BY, Names, PLUGIN, SYNCER};
 use crate::options::Install;
 use crate::pki::Keys;
 use crate::records::{EtcdAccount, RestoreRecord};
-use crate::store::Store;
+use crate::store::{ROUTED, Store};
 use crate::tasks::Tasks;
 use crate::versions::Running;
 use crate::write::Query;
@@ -72,6 +74,8 @@ pub struct Observed<'a> {
     pub siblings: Vec<Sibling>,
     /// The tenant's copies with a hostname that another tenant's older copy already has.
     pub late_hostnames: BTreeSet<Holder>,
+    /// The backends of its Ingresses and routes. Empty unless the tenant is asleep or falling asleep.
+    pub routed: BTreeSet<Reference>,
     pub drain_holds: Vec<DrainHold>,
     pub tasks: Tasks,
     pub history: &'a History,
@@ -138,6 +142,7 @@ impl<'a> Observed<'a> {
             report: report.unwrap_or_default(),
             siblings: if is_limited { siblings(store, &key.namespace, shared) } else { Vec::new() },
             late_hostnames: store.indexes.hostnames.lock().latecomers(names.id.as_str(), &is_tenant),
+            routed: if State::current(&cluster).is_resting() { routed(store, &names) } else { BTreeSet::new() },
             drain_holds: shared.drain_holds.get(key).cloned().unwrap_or_default(),
             names,
             cluster,
@@ -276,6 +281,11 @@ fn related(
     addresses
         .extend(written_back.iter().filter(|(_, id)| **id == names.id).map(|(node, _)| resource::NODE.at("", node)));
     addresses
+}
+
+fn routed(store: &Store, names: &Names) -> BTreeSet<Reference> {
+    let objects = ROUTED.into_iter().flat_map(|resource| store.list_json(resource, names.id.as_str()));
+    objects.flat_map(|object| backends::references(&object)).collect()
 }
 
 fn siblings(store: &Store, namespace: &str, shared: &Shared) -> Vec<Sibling> {

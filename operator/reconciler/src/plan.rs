@@ -20,7 +20,7 @@ use crate::kinds::Kind;
 use crate::lifecycle::finalizer::set_finalizer;
 use crate::lifecycle::restore::held;
 use crate::lifecycle::{self, deletion, etcd_volumes, expiry, external_etcd, plugins, retention, saved_records};
-use crate::names::{ARGOCD, SHARING};
+use crate::names::{ARGOCD, SHARING, WAKER};
 use crate::observe::Observed;
 use crate::pki;
 use crate::resolve::{Config, resolve};
@@ -70,6 +70,10 @@ pub fn plan(observed: &Observed<'_>) -> Plan {
             plan.decision.include(lifecycle::backup::while_stalled(observed));
         }
         _ => {}
+    }
+    let is_stalled = matches!(&outcome, Outcome::Stalled(problem) if problem.reason != Reason::RolledBack);
+    if is_stalled || matches!(outcome, Outcome::Paused | Outcome::Terminating) {
+        plan.decision.include(Ok(lifecycle::wake_on_traffic::withdraw(observed)));
     }
     if !plan.decision.has_work() {
         plan.report = report(observed, &outcome, &mut plan.decision);
@@ -213,7 +217,7 @@ fn worst(failures: Vec<Failure>) -> Option<Failure> {
 fn is_prunable(address: &Address, object: &Value) -> bool {
     was_applied(object)
         && ![POD, PVC, ENDPOINT_SLICE].contains(&address.resource)
-        && ![SHARING, ARGOCD].contains(&component(object))
+        && ![SHARING, ARGOCD, WAKER].contains(&component(object))
 }
 
 /// Tells a paused tenant's syncer.

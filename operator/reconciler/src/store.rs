@@ -9,7 +9,7 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::Namespace;
 use parking_lot::Mutex;
 use serde_json::Value;
-use sublet_core::host_names::{self, Registry};
+use sublet_core::host_names::Registry;
 use sublet_core::json::Json;
 use sublet_core::kinds::{ROUTES, TLS_ROUTE};
 use sublet_core::names::{self, TenantId};
@@ -137,7 +137,7 @@ fn cache(resource: Resource, indexes: Arc<Indexes>) -> Cache {
         resource::POD => (OURS, Keep::Whole),
         // Every copy changes a quota's status, which must not have the tenant reconciled.
         resource::QUOTA => (OURS, Keep::Trimmed(|quota| drop(quota.unset("status")))),
-        _ if ROUTED.contains(&resource) => (names::TENANT, Keep::Trimmed(host_names::trim)),
+        _ if ROUTED.contains(&resource) => (names::TENANT, Keep::Trimmed(crate::backends::trim)),
         _ => return Cache::new(resource, "", OURS, Keep::Whole, listener).compressed(),
     };
     Cache::new(resource, "", labels, keep, listener)

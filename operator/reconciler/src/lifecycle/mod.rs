@@ -30,6 +30,7 @@ mod spread;
 mod upgrade;
 mod volume_data;
 mod volumes;
+pub mod wake_on_traffic;
 mod write_back;
 
 use crate::decision::Decision;
@@ -55,6 +56,7 @@ pub const FEATURES: &[Feature] = &[
     bootstrap::decide,
     retention::decide,
     sleep::decide,
+    wake_on_traffic::decide,
     backup::decide,
     restore::decide,
     namespace_restore::decide,

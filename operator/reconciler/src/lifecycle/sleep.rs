@@ -43,7 +43,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     let need = need_to_run(config, observed);
     let signs = Signs {
         now,
-        knocked: observed.tasks.listener.as_ref().and_then(|listener| listener.as_ref().ok()?.last_request),
+        knocked: observed.tasks.last_request(),
         active: observed.json(&CONFIG_MAP.keyed(&config.names.report())).and_then(|report| report.time(ACTIVE_AT)),
         needed: need.is_some(),
     };

@@ -23,6 +23,11 @@ pub fn peer(namespaces: &[&str], pods: LabelSelector) -> NetworkPolicyPeer {
     NetworkPolicyPeer { namespace_selector, pod_selector: Some(pods), ip_block: None }
 }
 
+pub fn operator_peer(config: &Config<'_>) -> NetworkPolicyPeer {
+    let operator = labels(&[("app.kubernetes.io/name", "sublet"), ("app.kubernetes.io/component", "operator")]);
+    peer(&[config.install.namespace.as_str()], match_labels(operator))
+}
+
 fn allow(from: Option<NetworkPolicyPeer>, port: Option<u16>) -> NetworkPolicyIngressRule {
     let ports = port.map(|port| vec![NetworkPolicyPort { port: Some(port_number(port)), ..default() }]);
     NetworkPolicyIngressRule { from: from.map(|peer| vec![peer]), ports }
@@ -58,8 +63,7 @@ pub fn policies(config: &Config<'_>) -> Vec<Desired> {
     let workloads = peer(&[config.names.id.as_str()], default());
     to_syncer.extend(config.spec.nodes.kubelet_addresses.then(|| allow(Some(workloads), Some(SCRAPE_PORT))));
     let policy = |component, key, mut rules: Vec<_>, metrics_port| {
-        let operator = labels(&[("app.kubernetes.io/name", "sublet"), ("app.kubernetes.io/component", "operator")]);
-        rules.push(allow(Some(peer(&[system], match_labels(operator))), None));
+        rules.push(allow(Some(operator_peer(config)), None));
         let trusted: Vec<_> = config.class.network.trusted_namespaces.iter().map(String::as_str).collect();
         rules.extend((!trusted.is_empty()).then(|| allow(Some(peer(&trusted, default())), Some(metrics_port))));
         let (pod_selector, policy_types) = (Some(pods_of(component)), Some(strings(&["Ingress"])));

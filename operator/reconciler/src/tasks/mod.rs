@@ -9,6 +9,7 @@ mod runner;
 mod status;
 mod volumes;
 mod wake_listener;
+mod waker;
 
 pub use bootstrap::Bootstrap;
 pub use etcd_user::EtcdUser;
@@ -17,3 +18,4 @@ pub use runner::{BackgroundTask, Runner, Work};
 pub use status::{ListenerStatus, TaskKind, Tasks};
 pub use volumes::{Exec, VolumeTask, VolumeWork};
 pub use wake_listener::Listen;
+pub use waker::{WakerSpec, WakerStatus};

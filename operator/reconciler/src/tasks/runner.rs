@@ -20,6 +20,7 @@ use super::rewrite::Rewrite;
 use super::status::{ListenerStatus, TaskKind, TaskStatus, Tasks};
 use super::volumes::VolumeTask;
 use super::wake_listener::{Listen, WakeListener};
+use super::waker::{WakerSpec, Wakers};
 use crate::apply::Applier;
 use crate::etcd_cluster::EtcdCluster;
 use crate::kinds::Kind;
@@ -57,6 +58,7 @@ pub struct Runner {
     leading_since: Timestamp,
     tenants: Mutex<HashMap<Key, Tenant>>,
     permits: Arc<[Semaphore; 3]>,
+    wakers: Wakers,
     own_addresses: OnceCell<Vec<String>>,
     stop: CancellationToken,
 }
@@ -71,7 +73,16 @@ impl Runner {
     pub fn new(applier: Applier, connect: Connect, now: Timestamp) -> Self {
         let permits = Arc::new([TASKS_AT_ONCE; 3].map(Semaphore::new));
         let (tenants, own_addresses, stop) = Default::default();
-        Self { applier, connect, leading_since: now, tenants, permits, own_addresses, stop }
+        Self {
+            wakers: Wakers::new(applier.clone()),
+            applier,
+            connect,
+            leading_since: now,
+            tenants,
+            permits,
+            own_addresses,
+            stop,
+        }
     }
 
     /// Runs something whose result nobody needs, until the guard is dropped.
@@ -93,7 +104,12 @@ impl Runner {
         };
         let listener =
             tenant.and_then(|tenant| Some(tenant.listener.as_ref()?.as_ref().map(status).map_err(Clone::clone)));
-        Tasks { statuses: statuses.collect(), listener, leading_since: self.leading_since }
+        Tasks {
+            statuses: statuses.collect(),
+            listener,
+            waker: self.wakers.status(key),
+            leading_since: self.leading_since,
+        }
     }
 
     /// Replaces the tenant's task of the same kind.
@@ -153,6 +169,17 @@ impl Runner {
 
     pub fn forget(&self, key: &Key) {
         self.tenants.lock().remove(key);
+        self.wakers.forget(key);
+    }
+
+    /// Says whether the waker's ports changed, so that the controller has to plan again.
+    pub async fn set_waker(&self, key: &Key, spec: WakerSpec) -> bool {
+        let addresses = if spec.backends.is_empty() {
+            Ok(Vec::new())
+        } else {
+            self.own_addresses.get_or_try_init(|| self.prepare_to_listen()).await.cloned()
+        };
+        self.wakers.set(key, spec, addresses).await
     }
 
     /// Says whether the listener's state changed, so that the controller has to plan again.

@@ -7,6 +7,8 @@ use jiff::Timestamp;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
 
+use super::waker::WakerStatus;
+
 /// A tenant has at most one task of each kind at a time.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum TaskKind {
@@ -56,12 +58,19 @@ pub struct Tasks {
     pub statuses: BTreeMap<TaskKind, TaskStatus>,
     /// An error is why there is no listener, although one was asked for.
     pub listener: Option<Result<ListenerStatus, String>>,
+    pub waker: Option<WakerStatus>,
     pub leading_since: Timestamp,
 }
 
 impl Tasks {
     pub fn last(&self, kind: TaskKind, input: &str) -> TaskStatus {
         self.statuses.get(&kind).filter(|status| status.input == input).cloned().unwrap_or_default()
+    }
+
+    /// The last request, to the tenant's API or to one of its backends, that should wake it.
+    pub fn last_request(&self) -> Option<Timestamp> {
+        let to_api = self.listener.as_ref().and_then(|listener| listener.as_ref().ok()?.last_request);
+        to_api.max(self.waker.as_ref().and_then(|waker| waker.last_request))
     }
 
     pub fn is_running(&self, kind: TaskKind) -> bool {

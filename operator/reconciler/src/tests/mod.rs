@@ -25,3 +25,4 @@ mod sleep;
 mod spread;
 mod upgrade;
 mod volumes;
+mod wake_on_traffic;

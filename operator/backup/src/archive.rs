@@ -33,15 +33,20 @@ pub fn encrypt<W: Write>(key: &str, first_line: &str, file: W) -> Result<StreamW
 
 /// Reads a whole file of either format. Writes the snapshot to `snapshot`, and returns what came before it.
 pub fn decrypt(key: &str, file: impl Read, snapshot: &mut impl Write) -> Result<Vec<u8>> {
-    decrypt_within(LARGEST_WORK_FACTOR, key, file, snapshot)
+    decrypt_within(LARGEST_WORK_FACTOR, key, file, snapshot, u64::MAX)
+}
+
+/// What comes before a file's snapshot, which is not read.
+pub fn first_line(key: &str, file: impl Read) -> Result<Vec<u8>> {
+    decrypt_within(LARGEST_WORK_FACTOR, key, file, &mut std::io::sink(), 0)
 }
 
 /// The first line of what [`encrypt`] wrote. The operator calls this, so a forged header must not cost it more memory.
 pub fn decrypt_line(key: &str, file: &[u8]) -> Result<Vec<u8>> {
-    decrypt_within(WORK_FACTOR, key, file, &mut std::io::sink())
+    decrypt_within(WORK_FACTOR, key, file, &mut std::io::sink(), u64::MAX)
 }
 
-fn decrypt_within(work_factor: u8, key: &str, mut file: impl Read, snapshot: &mut impl Write) -> Result<Vec<u8>> {
+fn decrypt_within(work_factor: u8, key: &str, mut file: impl Read, snapshot: &mut impl Write, limit: u64) -> Result<Vec<u8>> {
     let (key, mut magic) = (passphrase(key)?, [0; legacy::MAGIC.len()]);
     file.read_exact(&mut magic).map_err(on_read)?;
     let file = magic.chain(file);
@@ -58,7 +63,7 @@ fn decrypt_within(work_factor: u8, key: &str, mut file: impl Read, snapshot: &mu
     })?);
     let mut first_line = Vec::new();
     content.by_ref().take(1 << 20).read_until(b'\n', &mut first_line).map_err(on_read)?;
-    std::io::copy(&mut content, snapshot).map_err(on_read)?;
+    std::io::copy(&mut content.take(limit), snapshot).map_err(on_read)?;
     Ok(first_line.trim_ascii_end().to_vec())
 }
 

@@ -17,6 +17,7 @@ mod storage;
 mod task;
 mod volumes;
 
+pub use retention::Coverage;
 pub use steps::run;
 pub use storage::secret_variables;
 pub use task::*;

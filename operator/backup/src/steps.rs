@@ -55,6 +55,7 @@ pub async fn run(task: &str) -> Result<()> {
     if let Ok(outcome) = &mut result {
         // Their list would not fit in a termination message.
         outcome.volumes = outcome.origin.volumes.take().unwrap_or_default().len();
+        outcome.origin.left_out.clear();
     }
     let message = match &result {
         Ok(outcome) => serde_json::to_string(outcome)?,
@@ -201,7 +202,7 @@ async fn carry_out_external(task: &Task, etcd: &Prefix, step: &PrefixStep) -> Re
 async fn delete_expired(task: &Task, files: &[String], mut outcome: Outcome) -> Result<Outcome> {
     let (storage, mut files) = (storage::of(task)?, files.to_vec());
     if let Some(retention) = &task.retention {
-        match retention::expired(&*storage, &task.file, retention).await {
+        match retention::expired(&*storage, &storage::key(task)?, (&task.file, &outcome.origin), retention).await {
             Ok(expired) => files = expired,
             Err(error) => outcome.warning = format!("{:.500}", format!("cannot list the older files: {error}")),
         }

@@ -181,6 +181,9 @@ pub struct Origin {
     /// The PVCs whose data is in the repository. An outcome has only their number.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volumes: Option<Vec<SavedVolume>>,
+    /// The PVCs that were picked and could not be saved, as `namespace/name`. An outcome has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
     /// The folder of restic's repository, beside the file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repository: Option<String>,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::json;
-use sublet_backup::{Outcome, PrefixStep, Retention, Step};
+use sublet_backup::{Coverage, Outcome, PrefixStep, Retention, Step};
 use sublet_core::json::{difference, without_nulls};
 use sublet_core::names::hash;
 use sublet_core::pod_spec::{default, labels};
@@ -14,7 +14,7 @@ use sublet_core::resource::Key;
 use sublet_core::risk::BACKED_UP;
 use sublet_core::schedule::Schedule;
 use sublet_core::sleep::State;
-use sublet_crds::{Conditions, VirtualClusterBackup as Backup, VirtualClusterBackupSpec, VirtualClusterBackupStatus};
+use sublet_crds::{Conditions, VirtualClusterBackup as Backup, VirtualClusterBackupSpec, VirtualClusterBackupStatus, VolumeBackupPhase, VolumeBackupStatus};
 
 use super::backup_job::{self, JobState};
 use super::encryption::is_rotating;
@@ -165,9 +165,17 @@ fn summary(backups: &[Backup], refusal: Option<Problem>) -> Condition {
     Condition::new(BACKED_UP, cause.reason == Reason::Completed, cause)
 }
 
+fn coverage(volumes: &[VolumeBackupStatus]) -> Coverage {
+    let those = |phase: VolumeBackupPhase| -> Vec<String> {
+        let volumes = volumes.iter().filter(|volume| volume.phase == phase);
+        volumes.map(|volume| format!("{}/{}", volume.namespace, volume.name)).collect()
+    };
+    Coverage { saved: those(VolumeBackupPhase::Completed), left_out: those(VolumeBackupPhase::LeftOut) }
+}
+
 /// The files that expire once `backup` completes. Those of another etcd are not among them: a tenant that was lost and
 /// came back empty must not push out the backups that it is to be restored from.
-fn surplus(backups: &[Backup], backup: &Backup, store: &str, keep: u32) -> Vec<String> {
+fn surplus(backups: &[Backup], (backup, own): (&Backup, Coverage), store: &str, keep: u32) -> Vec<String> {
     let is_alike = |other: &&Backup| {
         is_scheduled(backup)
             && is_scheduled(other)
@@ -175,8 +183,16 @@ fn surplus(backups: &[Backup], backup: &Backup, store: &str, keep: u32) -> Vec<S
             && other.status.as_ref().is_some_and(|status| status.store.as_deref() == Some(store))
             && other.spec.destination == backup.spec.destination
     };
-    let kept = usize::try_from(keep.saturating_sub(1)).unwrap_or(usize::MAX);
-    backups.iter().rev().filter(is_alike).skip(kept).take(EXPIRED_AT_ONCE).filter_map(file_of).cloned().collect()
+    let (keep, mut newer, mut expired) = (usize::try_from(keep).unwrap_or(usize::MAX), vec![own], Vec::new());
+    for other in backups.iter().rev().filter(is_alike) {
+        let covered = other.status.as_ref().map(|status| coverage(&status.volumes)).unwrap_or_default();
+        if newer.len() >= keep && !covered.is_needed(&newer, keep) {
+            expired.extend(file_of(other).cloned());
+        }
+        newer.push(covered);
+    }
+    expired.truncate(EXPIRED_AT_ONCE);
+    expired
 }
 
 /// The name sorts by time, and is unique even in a shared destination.
@@ -219,8 +235,7 @@ fn take(
     let keep = settings.keep.unwrap_or(DEFAULT_KEEP);
     // Volumes can take hours to fill, and their file may be the next to expire.
     let may_expire = !is_restoring(config.cluster) && namespace_restore::under_way(observed).is_none();
-    let expire = if is_in_folder || !may_expire { Vec::new() } else { surplus(backups, backup, store, keep) };
-    // In a folder, the names alone decide what expires.
+    // In a folder, the name says which etcd a file is of.
     let file = |store: &str| {
         let plain = file_name(backup);
         if is_in_folder { format!("{}_{}.sublet", plain.trim_end_matches(".sublet"), hash(&[store])) } else { plain }
@@ -247,6 +262,9 @@ fn take(
                 (settings.volumes.is_some() || !saved.is_empty() || backups.iter().any(had_any)).then_some(saved);
         }
     }
+    let own = coverage(&status.volumes);
+    origin.left_out.clone_from(&own.left_out);
+    let expire = if is_in_folder || !may_expire { Vec::new() } else { surplus(backups, (backup, own), store, keep) };
     let of_prefix = PrefixStep::SaveKeys { origin: origin.clone(), expire: expire.clone() };
     let step = backup_job::external(config, observed, of_prefix).unwrap_or_else(|| Step::Save {
         etcd: format!("https://{}:{ETCD_CLIENT_PORT}", hostname(&config.names.members())),
@@ -333,9 +351,26 @@ mod tests {
         backups[1].spec.destination = Some(default());
         backups.extend([scheduled("foreign", "lost", "Ready"), scheduled("", "this", "Stalled")]);
         let new = scheduled("", "", "Reconciling");
-        assert_eq!(surplus(&backups, &new, "this", 2), ["b", "a"]);
-        assert!(surplus(&backups, &new, "this", 4).is_empty());
-        assert!(surplus(&backups, &backups[0], "this", 1).is_empty());
+        assert_eq!(surplus(&backups, (&new, default()), "this", 2), ["b", "a"]);
+        assert!(surplus(&backups, (&new, default()), "this", 4).is_empty());
+        assert!(surplus(&backups, (&backups[0], default()), "this", 1).is_empty());
+    }
+
+    #[test]
+    fn a_backup_that_left_a_pvc_out_does_not_count_against_those_that_have_its_data() {
+        use VolumeBackupPhase::{Completed, LeftOut};
+        let data = |phase| vec![VolumeBackupStatus { name: "data".into(), phase, ..default() }];
+        let backups = [("a", Completed), ("b", Completed), ("c", LeftOut), ("d", LeftOut)].map(|(file, phase)| {
+            let mut backup = scheduled(file, "this", "Ready");
+            backup.status.as_mut().unwrap().volumes = data(phase);
+            backup
+        });
+        let new = scheduled("", "", "Reconciling");
+        let expired = |volumes: &[VolumeBackupStatus]| surplus(&backups, (&new, coverage(volumes)), "this", 2);
+        assert_eq!(expired(&data(LeftOut)), ["c"]);
+        assert_eq!(expired(&data(Completed)), ["c", "a"]);
+        // The PVC was deleted, and goes the way of any deleted object.
+        assert_eq!(expired(&[]), ["c", "a"]);
     }
 
     #[test]

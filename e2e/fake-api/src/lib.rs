@@ -109,6 +109,11 @@ impl FakeApi {
         connection.writes_left = None;
     }
 
+    /// The `creationTimestamp` of new objects. Until this is called they are from long ago, and late for any deadline.
+    pub fn set_time(&self, now: &str) {
+        self.storage.lock().now = Some(now.into());
+    }
+
     pub fn end_watches(&self) {
         self.storage.lock().watchers.clear();
     }

@@ -32,6 +32,10 @@ pub const KIND: &str = "sublet.dev/kind";
 pub const ROLE: &str = "sublet.dev/role";
 /// Annotation on a copy: its UID in the tenant. On a mirror: its UID on the host.
 pub const UID: &str = "sublet.dev/uid";
+/// The [`UID`] on a volume that was filled for a namespace's restore, until a PVC adopts it.
+pub const UNADOPTED: &str = "unadopted";
+/// The same once that restore is over. The syncer deletes it, unless the tenant has its PVC.
+pub const ABANDONED: &str = "abandoned";
 /// Annotation on a copy: the identity of the etcd data that held its original.
 pub const STORE: &str = "sublet.dev/store";
 /// Annotation on a copy or a mirror: the fields that the syncer owns.

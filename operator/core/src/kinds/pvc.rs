@@ -69,6 +69,9 @@ fn plan(cx: &mut Context<'_>, key: &Key) {
             state_volume(cx, &pvc, &copy);
             adopt(cx, &pvc, &copy);
         }
+        (None, Some(copy)) if copy.annotation(names::UID) == Some(names::ABANDONED) => {
+            copy::collect(cx, PVC, key, None, &copy);
+        }
         (_, Some(_)) if inherited => cx.state(Topic::KeptClaims, key.to_string().into()),
         (_, Some(copy)) if reclaim::is_awaited(cx, &copy) => cx.wake_at(cx.now + POLL),
         (pvc, Some(copy)) => copy::collect(cx, PVC, key, pvc.as_ref(), &copy),

@@ -281,7 +281,8 @@ fn take(
             only(Reason::Failed, "etcd has none of the tenant's objects")
         }
         JobState::Done(mut outcome) => {
-            if outcome.needs_prune {
+            // A restore waits, with the API down, for the Job that serves the repository to end.
+            if outcome.needs_prune && observed.restore().attempt.is_none() {
                 match volume_data::prune(decision, (config, observed), backup.uid(), target)? {
                     Progress::Running(how) => return only(Reason::Running, &format!("expired data is pruned; {how}")),
                     Progress::Failed(why) => outcome.warning = format!("Expired data was not pruned: {why}"),

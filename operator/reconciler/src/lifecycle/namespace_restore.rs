@@ -19,13 +19,17 @@ use crate::condition::{CONTROL_PLANE_READY, Condition};
 use crate::decision::Decision;
 use crate::history::ReadError;
 use crate::kinds::Kind;
+use crate::names::BACKUP;
 use crate::observe::Observed;
+use crate::pods::PodExt;
 use crate::resolve::Config;
 use crate::write::Write;
 
 const CONDITION: &str = "NamespaceRestored";
 /// Annotation on the workload namespace, with the [`Record`].
 const RECORD: &str = "sublet.dev/namespace-restore";
+/// The label that a Job gives its pods.
+const JOB_NAME: &str = "batch.kubernetes.io/job-name";
 const VERB: &str = "extract";
 const ASK_AGAIN: &str = "To ask again, run `sublet restore`, or remove spec.backups.restoreNamespace and add it again";
 
@@ -65,14 +69,37 @@ pub fn under_way(observed: &Observed<'_>) -> Option<String> {
     Some(format!("the restore of the namespace {} has not finished", target(request)))
 }
 
+fn job_key(config: &Config<'_>, record: &Record) -> Key {
+    backup_job::key(config, VERB, &json!([record.id, record.checksum]).to_string())
+}
+
+/// Whether the Job of this key may still create objects, even if it was deleted.
+fn has_pod(observed: &Observed<'_>, key: &Key) -> bool {
+    let jobs = [key.name.clone(), observed.names.at_operator(key).name];
+    let mut running = observed.pods(BACKUP).into_iter().filter(|pod| !pod.is_finished());
+    running.any(|pod| jobs.iter().any(|job| pod.label(JOB_NAME) == Some(job.as_str())))
+}
+
 pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, ReadError> {
     let (mut decision, mut job, mut next) = (Decision::default(), None, None);
     let Some(workloads) = &observed.workloads else { return Ok(decision) };
-    if let Some((request, mut record)) = current(observed) {
+    // The request that may have put volumes on the host.
+    let open = recorded(observed).filter(|record| record.checksum.is_some() && record.result.is_none());
+    let asked = current(observed);
+    let withdrawn = open.as_ref().filter(|open| asked.as_ref().is_none_or(|(_, record)| record.id != open.id));
+    // A PVC that it created after its volume was deleted would get an empty disk.
+    if withdrawn.is_some_and(|record| has_pod(observed, &job_key(config, record))) {
+        let cause = Reason::Verifying.because("the Job of the earlier request is stopping");
+        decision.conditions.extend(asked.map(|_| Condition::new(CONDITION, false, cause)));
+        decision.is_busy = true;
+        backup_job::prune(&mut decision, observed, &[VERB], None);
+        return Ok(decision);
+    }
+    if let Some((request, mut record)) = asked {
         let cause = if let Some(result) = record.result.clone() {
             result
         } else {
-            let key = backup_job::key(config, VERB, &json!([record.id, record.checksum]).to_string());
+            let key = job_key(config, &record);
             advance(&mut decision, config, observed, (job.insert(key), request), &mut record)?
         };
         decision.conditions.push(Condition::new(CONDITION, cause.reason == Reason::Restored, cause));
@@ -81,9 +108,20 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     if !next.as_ref().is_some_and(|record| record.is_filling && record.result.is_none()) {
         volume_data::sweep(&mut decision, observed, volume_data::NAMESPACE, None);
     }
+    // A restore of the whole tenant waits, with the API down, for these Jobs to end.
+    if observed.restore().attempt.is_some() {
+        volume_data::interrupt_namespace(&mut decision, observed);
+        job = None;
+    }
     if next != recorded(observed) {
+        let mut writes = Vec::new();
+        if withdrawn.is_some() || open.is_some() && next.as_ref().is_some_and(|record| record.result.is_some()) {
+            let copies: Vec<PersistentVolumeClaim> = observed.read_list(config.names.id.as_str(), names::NAMESPACE)?;
+            writes = volume_data::abandon(&copies);
+        }
         let annotations = json!({RECORD: next.map(|record| json!(record).to_string())});
-        decision.write(observed, [Write::patch_version(workloads, json!({"metadata": {"annotations": annotations}}))]);
+        writes.push(Write::patch_version(workloads, json!({"metadata": {"annotations": annotations}})));
+        decision.write(observed, writes);
     }
     backup_job::prune(&mut decision, observed, &[VERB], job.as_ref());
     Ok(decision)
@@ -127,6 +165,9 @@ fn advance(
         Err(why) => JobState::Failed(why),
     };
     let result = match state {
+        JobState::Running(_) if is_checked && observed.restore().attempt.is_some() => {
+            Reason::Failed.because(format!("a restore of the whole tenant has interrupted it. {ASK_AGAIN}"))
+        }
         JobState::Creating => return Ok(busy.because("")),
         JobState::Running(how) => return Ok(busy.because(how)),
         JobState::Done(outcome) if !is_checked => {
@@ -138,7 +179,8 @@ fn advance(
                 record.checksum = Some(format!("{:.64}", outcome.checksum));
                 record.is_filling = outcome.volumes > 0;
                 return Ok(busy.because("the request has passed its checks"));
-            } else if earlier.iter().all(Kind::is_terminating) {
+            } else if earlier.iter().all(|copy| copy.is_terminating() || volume_data::is_unused(copy)) {
+                decision.write(observed, volume_data::abandon(&earlier));
                 decision.is_busy = true;
                 return Ok(busy.because("the host is still deleting the PVCs of an earlier namespace of that name"));
             }

@@ -97,6 +97,21 @@ fn a_restored_pvc_that_is_about_to_go_leaves_a_newer_pvcs_volume_on_the_host() {
 }
 
 #[test]
+fn a_volume_that_a_namespaces_restore_has_abandoned_is_adopted_by_its_pvc_or_else_deleted() {
+    let mut world = restored(bound("new", "pv1", "1Gi"), &bound(names::ABANDONED, "pv1", "1Gi"));
+    settle(&mut world);
+    assert_eq!(held(&world).annotation(names::UID), Some("new"));
+
+    for (uid, deletions) in [(names::ABANDONED, 1), (names::UNADOPTED, 0)] {
+        let mut world = restored(bound("new", "pv1", "1Gi"), &bound(uid, "pv1", "1Gi"));
+        world.objects.remove(&(Side::Tenant, PVC.keyed(&key())));
+        let writes = world.writes(&kind(), &key());
+        assert_eq!(writes.len(), deletions, "{uid}");
+        assert!(writes.iter().all(|write| write.to_lowercase().contains("delete")), "{writes:?}");
+    }
+}
+
+#[test]
 fn a_restored_pvc_takes_the_size_that_its_volume_has_grown_to() {
     let mut world = restored(bound("same", "pv1", "1Gi"), &bound("same", "pv1", "2Gi"));
     settle(&mut world);

@@ -11,7 +11,7 @@ use sublet_backup::{Access, SavedVolume};
 use sublet_core::bounds::Offer;
 use sublet_core::json::Json;
 use sublet_core::names::{self, HostName};
-use sublet_core::resource::{Key, PVC};
+use sublet_core::resource::{Key, POD, PVC};
 
 use super::copy::claim_spec;
 use super::install::{self, FILLED};
@@ -22,7 +22,7 @@ use crate::kinds::Kind;
 use crate::observe::Observed;
 use crate::resolve::Config;
 use crate::resolve::backups::Place;
-use crate::resources::restic::{self, Restic};
+use crate::resources::restic::{self, RUN, Restic};
 use crate::write::{Query, Write};
 
 /// The verb of the restore of a tenant, whose identity is its file.
@@ -78,7 +78,9 @@ pub fn restore_namespace(
         };
     let copies = observed.history.answer(Query::list(PVC, config.names.id.as_str(), names::NAMESPACE))?;
     let theirs = session.greeting.volumes.iter().filter(|volume| volume.namespace == from);
-    let mut volumes: Vec<_> = theirs.map(|volume| SavedVolume { namespace: to.into(), ..volume.clone() }).collect();
+    let moved =
+        |volume: &SavedVolume| SavedVolume { namespace: to.into(), uid: names::UNADOPTED.into(), ..volume.clone() };
+    let mut volumes: Vec<_> = theirs.map(moved).collect();
     let copy_of =
         |volume: &SavedVolume| copies.iter().find(|copy| copy.name() == HostName::of(&key_of(volume)).as_str());
     let is_foreign = |copy: &&Value| copy.is_terminating() || !install::was_made_for(copy, &identity);
@@ -95,6 +97,12 @@ pub fn restore_namespace(
     let obstacle = install::install(decision, config, observed, &identity, None)?;
     let obstacle = obstacle.or(is_installing.then(|| "the new volumes are being bound".to_owned()));
     Ok(obstacle.map_or(Progress::Done(()), Progress::Running))
+}
+
+/// Ends the Jobs of [`restore_namespace`], which goes on later with the PVCs that it has.
+pub fn interrupt_namespace(decision: &mut Decision, observed: &Observed<'_>) {
+    let is_its = |run: &str| run.split('-').next() == Some(NAMESPACE);
+    decision.prune(observed, |at, object| ![POD, PVC].contains(&at.resource) && object.label(RUN).is_some_and(is_its));
 }
 
 fn fill_all(

@@ -56,6 +56,18 @@ pub fn was_made_for(copy: &Value, file: &str) -> bool {
     copy.annotation(FOR_FILE) == Some(hash(&[file]).as_str()) && epoch::mark(copy).is_none()
 }
 
+/// Whether this copy was filled for the restore of a namespace, and no PVC has ever had it.
+pub fn is_unused(copy: &PersistentVolumeClaim) -> bool {
+    matches!(copy.annotation(names::UID), Some(names::UNADOPTED | names::ABANDONED))
+}
+
+/// Has the syncer delete those, since only it can tell whether the tenant has a PVC that is about to adopt one.
+pub fn abandon(copies: &[PersistentVolumeClaim]) -> Vec<Write> {
+    let unadopted = copies.iter().filter(|copy| copy.annotation(names::UID) == Some(names::UNADOPTED));
+    let mark = json!({"metadata": {"annotations": {names::UID: names::ABANDONED}}});
+    unadopted.map(|copy| Write::patch_version(copy, mark.clone())).collect()
+}
+
 /// Returns what is left to do, if anything is. With the name of the file that has the `replaced` objects, it takes the
 /// place of existing copies, and the syncer must be stopped. Without, those stay as they are.
 pub fn install(

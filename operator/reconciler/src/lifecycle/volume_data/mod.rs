@@ -8,7 +8,7 @@ mod record;
 mod save;
 mod session;
 
-pub use fill::{NAMESPACE, RESTORE, Source, fill, finish, restore_namespace};
-pub use install::{install, waiting};
+pub use fill::{NAMESPACE, RESTORE, Source, fill, finish, interrupt_namespace, restore_namespace};
+pub use install::{abandon, install, is_unused, waiting};
 pub use save::{is_started, prune, save, summary, tidy};
 pub use session::{Progress, sweep};

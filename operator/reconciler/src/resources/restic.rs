@@ -13,7 +13,7 @@ use k8s_openapi::api::networking::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use sublet_backup::{Owner, REPOSITORY_PORT, SESSION_VARIABLES, Serve};
-use sublet_core::names::{TENANT, WORKLOAD_ACCOUNT};
+use sublet_core::names::{HostName, TENANT, WORKLOAD_ACCOUNT};
 use sublet_core::pod_spec::{self, HOSTNAME, Labels, default, env, env_from, labels, match_labels, strings};
 use sublet_core::resource::Key;
 use sublet_core::selector::{Operator, Selector};
@@ -56,6 +56,12 @@ pub struct Restic {
 
 pub fn metadata(config: &Config<'_>, run: &str, key: Key) -> ObjectMeta {
     config.metadata(VOLUMES, key).with_labels([(RUN, run)])
+}
+
+/// Whether this PVC is a snapshot's clone or is to be filled. It goes by the name, since the host may bind a PVC before
+/// a cache has it.
+pub fn needs_new_pv(pvc: &str) -> bool {
+    matches!(HostName::prefix(pvc).and_then(HostName::prefix), Some("copy" | "fill" | "fillns"))
 }
 
 pub fn is_root(config: &Config<'_>) -> bool {

@@ -11,22 +11,22 @@ use super::host::{Host, install};
 use crate::records::RESTORE;
 use crate::resources::backup_job::TRANSFER;
 
-const OWN: &str = "team_dev_20260101T000000Z_a_b.sublet";
+pub const OWN: &str = "team_dev_20260101T000000Z_a_b.sublet";
 const FOREIGN: &str = "bank_prod_20260101T000000Z_a_b.sublet";
 
-async fn with_class_destination() -> Host {
+pub async fn with_class_destination() -> Host {
     let s3 = json!({"endpoint": "https://admins.test", "bucket": "all", "credentialsSecretName": "admins-login"});
     Host::running(json!({}), json!({"backups": {"destination": {"s3": s3, "keySecretName": "admins-key"}}})).await
 }
 
-fn task(job: &Value) -> Value {
+pub fn task(job: &Value) -> Value {
     let variables = job.each("spec.template.spec.initContainers[].env[]").into_iter();
     let mut variables = variables.chain(job.each("spec.template.spec.containers[].env[]"));
-    variables.find(|one| one["name"] == "SUBLET_TASK").unwrap().text("value").parse().unwrap()
+    variables.find(|one| one["name"] == "SUBLET_TASK").map_or(Value::Null, |one| one.text("value").parse().unwrap())
 }
 
 /// Also checks that nothing of the class's destination is in the VirtualCluster's namespace.
-async fn until_job(host: &mut Host, step: &str) -> Value {
+pub async fn until_job(host: &mut Host, step: &str) -> Value {
     let find = |host: &Host| {
         let jobs = host.api.list(JOB);
         let objects = [jobs.clone(), host.api.list(BACKUP), host.api.list(SECRET)].concat();
@@ -37,19 +37,20 @@ async fn until_job(host: &mut Host, step: &str) -> Value {
     find(host).unwrap()
 }
 
-fn put_pod(host: &Host, job: &Value, namespace: &str, status: Value) {
+pub fn put_pod(host: &Host, job: &Value, namespace: &str, status: Value) {
     let mut pod = job.at("spec.template").clone();
-    pod.set("metadata.ownerReferences", json!([{"uid": job.uid()}]));
+    pod.set("metadata.ownerReferences", json!([{"uid": job.uid(), "controller": true}]));
+    pod.set_label("batch.kubernetes.io/job-name", job.name());
     pod.set("status", status);
     host.api.put(&POD.at(namespace, job.name()), pod);
 }
 
-fn success(message: &str) -> Value {
+pub fn success(message: &str) -> Value {
     let transfer = json!({"name": TRANSFER, "state": {"terminated": {"exitCode": 0, "message": message}}});
     json!({"phase": "Succeeded", "containerStatuses": [transfer]})
 }
 
-async fn pass(host: &mut Host, step: &str) -> Value {
+pub async fn pass(host: &mut Host, step: &str) -> Value {
     let job = until_job(host, step).await;
     put_pod(host, &job, job.namespace(), success(&outcome(host)));
     job

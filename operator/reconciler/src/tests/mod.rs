@@ -24,5 +24,6 @@ mod simulation;
 mod sleep;
 mod spread;
 mod upgrade;
+mod volume_data;
 mod volumes;
 mod wake_on_traffic;

@@ -4,7 +4,7 @@ mod control_plane;
 mod eviction;
 mod state;
 mod validation;
-mod volumes;
+pub(crate) mod volumes;
 
 use std::future::ready;
 use std::sync::Arc;

@@ -8,12 +8,19 @@ use sublet_core::volumes;
 use sublet_crds::VirtualCluster;
 use sublet_runtime::admission::Verdict;
 
+use crate::resources::restic;
 use crate::store::Store;
 
 /// `request` is an update that gives a PV its first `claimRef`.
 pub fn judge(store: &Store, request: &Value) -> Verdict {
     let (pv, namespace) = (&request["oldObject"], request["object"].text("spec.claimRef.namespace"));
     let is_allowed = match store.cluster_for(namespace) {
+        Some(_) if restic::needs_new_pv(request["object"].text("spec.claimRef.name")) => {
+            tracing::warn!(pv = pv.name(), namespace, "a PV fits a PVC of a backup or a restore, which needs a new one");
+            let message = "an unclaimed PV of the host fits this PVC, and a backup or a restore needs a new one; the \
+                           host's admin can reserve it with a claimRef";
+            return Verdict::deny(403, message);
+        }
         Some(key) => {
             let offer = store
                 .get::<VirtualCluster>(&key)

@@ -142,8 +142,14 @@ fn misfit(session: &Session<'_>, class: &str) -> Result<Option<String>, ReadErro
     if let Err(why) = Offer(session.config.class.workloads.storage_classes.clone()).check("StorageClass", class) {
         return Ok(Some(why));
     }
-    let is_missing = !class.is_empty() && session.observed.read::<StorageClass>(&Key::new("", class))?.is_none();
-    Ok(is_missing.then(|| format!("the host has no StorageClass {class}")))
+    if class.is_empty() {
+        return Ok(None);
+    }
+    Ok(match session.observed.read::<StorageClass>(&Key::new("", class))? {
+        None => Some(format!("the host has no StorageClass {class}")),
+        Some(found) => (found.provisioner == "kubernetes.io/no-provisioner")
+            .then(|| format!("the StorageClass {class} provisions no volumes, and a restore fills only new ones")),
+    })
 }
 
 /// The volumes that each Job mounts. Those that shared a node do so again, since a volume may be tied to its node.

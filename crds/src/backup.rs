@@ -80,7 +80,8 @@ pub struct Backups {
     /// When to take a backup, as five cron fields or a word such as `@daily`. Default: the class's, or never.
     #[schemars(length(max = 100))]
     pub schedule: Option<String>,
-    /// The time zone of the schedule, such as `Europe/Berlin`. Default: `UTC`.
+    /// The time zone of the schedule, its own or the class's, such as `Europe/Berlin`. Default: the class's for the
+    /// class's schedule, or `UTC`.
     #[schemars(length(max = 64))]
     pub time_zone: Option<String>,
     /// How many scheduled backups to keep. Older ones are deleted, with their files. Default: the class's, or 7.

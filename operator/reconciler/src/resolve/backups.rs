@@ -9,10 +9,11 @@ use sublet_crds::{BackupDestination, BackupPolicy, BackupVolumes, Backups};
 pub fn in_force(own: &Backups, policy: &BackupPolicy) -> Backups {
     let mut settings = own.clone();
     if policy.required {
-        (settings.destination, settings.schedule, settings.keep) = (None, None, None);
+        (settings.destination, settings.schedule, settings.time_zone, settings.keep) = (None, None, None, None);
     }
     if settings.schedule.is_none() {
-        (settings.schedule, settings.time_zone) = (policy.schedule.clone(), policy.time_zone.clone());
+        settings.schedule.clone_from(&policy.schedule);
+        settings.time_zone = settings.time_zone.or_else(|| policy.time_zone.clone());
     }
     settings.keep = settings.keep.or(policy.keep);
     settings.volumes = match (settings.volumes.take(), policy.volumes.clone()) {
@@ -112,5 +113,24 @@ impl Place {
     pub fn task(&self, step: Step, file: &str) -> Task {
         let Self { destination, folder } = self.clone();
         Task { step, destination, file: file.into(), folder, retention: None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tenants_time_zone_applies_to_its_classs_schedule_unless_that_is_required() {
+        let zone = |schedule: Option<&str>, time_zone: Option<&str>, required| {
+            let (schedule, time_zone) = (schedule.map(str::to_owned), time_zone.map(str::to_owned));
+            let own = Backups { schedule, time_zone, ..Backups::default() };
+            let (schedule, time_zone) = (Some("@daily".into()), Some("Europe/Berlin".into()));
+            in_force(&own, &BackupPolicy { schedule, time_zone, required, ..BackupPolicy::default() }).time_zone
+        };
+        assert_eq!(zone(None, Some("Asia/Tokyo"), false).as_deref(), Some("Asia/Tokyo"));
+        assert_eq!(zone(None, None, false).as_deref(), Some("Europe/Berlin"));
+        assert_eq!(zone(None, Some("Asia/Tokyo"), true).as_deref(), Some("Europe/Berlin"));
+        assert_eq!(zone(Some("@weekly"), None, false), None);
     }
 }

@@ -63,12 +63,13 @@ fn check_selector(field: &str, written: Option<&Selector>, old: Option<&Selector
     parse_selector(field, written.filter(|_| written != old)).map(drop).map_err(|error| error.to_string())
 }
 
-/// Each with its time zone.
+/// Each with its time zone. A zone that comes alone is for the class's schedule.
 fn check_schedule(schedule: [Option<&str>; 2], earlier: [Option<&str>; 2]) -> Result<(), String> {
-    if let [Some(cron), zone] = schedule
-        && schedule != earlier
-    {
-        Schedule::parse(cron, zone.unwrap_or_default()).map_err(|why| format!("spec.backups.schedule: {why}"))?;
+    if schedule != earlier {
+        let [cron, zone] = schedule;
+        let field = if cron.is_some() { "schedule" } else { "timeZone" };
+        Schedule::parse(cron.unwrap_or("@daily"), zone.unwrap_or_default())
+            .map_err(|why| format!("spec.backups.{field}: {why}"))?;
     }
     Ok(())
 }

@@ -120,3 +120,11 @@ fn a_restore_cannot_be_asked_of_a_paused_tenant_but_can_stay_or_go() {
         assert!(is_allowed((was_paused, true), (is_paused, false)));
     }
 }
+
+#[test]
+fn a_time_zone_is_checked_without_a_schedule_too() {
+    let refusal = check_schedule([None, Some("Mars/Olympus")], [None, None]).unwrap_err();
+    assert!(refusal.starts_with("spec.backups.timeZone: \"Mars/Olympus\""), "{refusal}");
+    assert_eq!(check_schedule([None, Some("Asia/Tokyo")], [None, None]), Ok(()));
+    assert_eq!(check_schedule([None, None], [Some("@daily"), None]), Ok(()));
+}

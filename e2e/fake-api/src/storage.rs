@@ -119,7 +119,10 @@ impl Storage {
             object.set("metadata.generation", generation);
             object.set("metadata.resourceVersion", revision.to_string());
             object.map_mut("metadata").entry("uid").or_insert_with(|| format!("uid-{revision}").into());
-            object.map_mut("metadata").entry("creationTimestamp").or_insert_with(|| self.now.as_deref().unwrap_or(LONG_AGO).into());
+            object
+                .map_mut("metadata")
+                .entry("creationTimestamp")
+                .or_insert_with(|| self.now.as_deref().unwrap_or(LONG_AGO).into());
         }
         let reply = after.clone().or_else(|| before.clone()).unwrap_or_default();
         after.take_if(|object| object.is_terminating() && object.items("metadata.finalizers").is_empty());

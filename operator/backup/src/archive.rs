@@ -46,7 +46,13 @@ pub fn decrypt_line(key: &str, file: &[u8]) -> Result<Vec<u8>> {
     decrypt_within(WORK_FACTOR, key, file, &mut std::io::sink(), u64::MAX)
 }
 
-fn decrypt_within(work_factor: u8, key: &str, mut file: impl Read, snapshot: &mut impl Write, limit: u64) -> Result<Vec<u8>> {
+fn decrypt_within(
+    work_factor: u8,
+    key: &str,
+    mut file: impl Read,
+    snapshot: &mut impl Write,
+    limit: u64,
+) -> Result<Vec<u8>> {
     let (key, mut magic) = (passphrase(key)?, [0; legacy::MAGIC.len()]);
     file.read_exact(&mut magic).map_err(on_read)?;
     let file = magic.chain(file);

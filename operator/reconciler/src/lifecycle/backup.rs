@@ -14,7 +14,10 @@ use sublet_core::resource::Key;
 use sublet_core::risk::BACKED_UP;
 use sublet_core::schedule::Schedule;
 use sublet_core::sleep::State;
-use sublet_crds::{Conditions, VirtualClusterBackup as Backup, VirtualClusterBackupSpec, VirtualClusterBackupStatus, VolumeBackupPhase, VolumeBackupStatus};
+use sublet_crds::{
+    Conditions, VirtualClusterBackup as Backup, VirtualClusterBackupSpec, VirtualClusterBackupStatus,
+    VolumeBackupPhase, VolumeBackupStatus,
+};
 
 use super::backup_job::{self, JobState};
 use super::encryption::is_rotating;

@@ -16,7 +16,11 @@ pub fn judge(store: &Store, request: &Value) -> Verdict {
     let (pv, namespace) = (&request["oldObject"], request["object"].text("spec.claimRef.namespace"));
     let is_allowed = match store.cluster_for(namespace) {
         Some(_) if restic::needs_new_pv(request["object"].text("spec.claimRef.name")) => {
-            tracing::warn!(pv = pv.name(), namespace, "a PV fits a PVC of a backup or a restore, which needs a new one");
+            tracing::warn!(
+                pv = pv.name(),
+                namespace,
+                "a PV fits a PVC of a backup or a restore, which needs a new one"
+            );
             let message = "an unclaimed PV of the host fits this PVC, and a backup or a restore needs a new one; the \
                            host's admin can reserve it with a claimRef";
             return Verdict::deny(403, message);

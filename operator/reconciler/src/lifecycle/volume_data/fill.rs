@@ -31,9 +31,15 @@ pub const RESTORE: &str = "fill";
 pub const NAMESPACE: &str = "fillns";
 /// Few enough for any node to attach.
 const UNUSED_PER_JOB: usize = 8;
-/// Its arguments are pairs of a snapshot and a target.
-const RESTORE_EACH: &str = r#"while [ $# -gt 0 ]; do
-  restic restore --json --no-lock --exclude-xattr security.selinux --target "$2" -- "$1" || exit
+/// Its arguments are pairs of a snapshot and a target. restic goes on after an error, and then fails to set the owner
+/// of each file that it could not write. The kubelet would report only the last of those lines.
+pub const RESTORE_EACH: &str = r#"while [ $# -gt 0 ]; do
+  restic restore --json --no-lock --exclude-xattr security.selinux --target "$2" -- "$1" 2>/tmp/errors || {
+    code=$?
+    head -n 1000 /tmp/errors >&2
+    { grep -m 1 '"message_type":"error"' /tmp/errors; tail -n 1 /tmp/errors; } >/dev/termination-log
+    exit $code
+  }
   shift 2
 done"#;
 

@@ -2,6 +2,7 @@
 //! destination's credentials and serves it the tenant's repository.
 
 mod copy;
+mod failure;
 mod fill;
 mod install;
 mod record;

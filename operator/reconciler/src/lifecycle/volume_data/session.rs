@@ -12,13 +12,14 @@ use sublet_core::json::Json;
 use sublet_core::names::hash;
 use sublet_core::resource::{Address, EVENT, Key, POD, PVC};
 
+use super::failure::failure;
 use crate::decision::Decision;
 use crate::history::ReadError;
 use crate::kinds::Kind;
 use crate::lifecycle::backup_job::{self, JobState};
 use crate::observe::Observed;
 use crate::pki::{self, Keys, Leaf, YEAR};
-use crate::pods::{PodExt, last_line, terminated};
+use crate::pods::PodExt;
 use crate::resolve::Config;
 use crate::resolve::backups::Place;
 use crate::resources::desired::secret;
@@ -247,18 +248,4 @@ impl<'a> Session<'a> {
         let lines = json_lines(log(decision, self.observed, address).ok()?);
         lines.into_iter().rfind(|line| ["status", "summary"].contains(&line.text("message_type")))
     }
-}
-
-/// restic's last word says only that there were errors, so the one before it is added.
-fn failure(pod: &Pod) -> Option<String> {
-    let Some(end) = pod.container_status(CONTAINER).and_then(terminated) else {
-        return pod.status.as_ref()?.message.clone();
-    };
-    let lines = json_lines(&end.message.as_deref().unwrap_or_default().into());
-    let last = |kind: &str| lines.iter().rfind(|line| line.text("message_type") == kind);
-    let error = last("error").map(|error| format!("{}: {}", error.text("item"), error.text("error.message")));
-    let said: Vec<_> =
-        error.into_iter().chain(last("exit_error").map(|exit| exit.text("message").trim().into())).collect();
-    let plain = || last_line(end).filter(|line| !line.starts_with('{')).or(end.reason.as_deref()).map(str::to_owned);
-    if said.is_empty() { plain() } else { Some(said.join("; ")) }
 }

@@ -7,6 +7,7 @@ use crate::BackupDestination;
 #[serde(default, rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
     {"rule": "!has(self.schedule) || has(self.destination)", "message": "a schedule needs a destination"},
+    {"rule": "!has(self.keepDeletedDays) || has(self.destination)", "message": "keepDeletedDays needs a destination"},
     {"rule": "!self.?required.orValue(false) || has(self.schedule)", "message": "required backups need a schedule"},
 ]))]
 pub struct BackupPolicy {
@@ -22,6 +23,11 @@ pub struct BackupPolicy {
     /// How many backups to keep, for tenants that do not say. Default: 7.
     #[schemars(range(min = 1, max = 1000))]
     pub keep: Option<u32>,
+    /// For how many days the backups of a deleted tenant stay at this destination. Then its whole folder is deleted,
+    /// unless a VirtualCluster of its name exists again, or `clones` names it as `from`. Default: for ever.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 36500))]
+    pub keep_deleted_days: Option<u32>,
     /// For tenants that do not say which volumes to save. If backups are required, a tenant keeps only its hooks and
     /// resources. Default: none are saved.
     #[serde(skip_serializing_if = "Option::is_none")]

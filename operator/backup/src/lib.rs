@@ -4,6 +4,7 @@
 //! [`Outcome`] from the termination message.
 
 mod archive;
+mod deleted;
 mod invalid;
 mod legacy;
 mod member;

@@ -30,7 +30,7 @@ fn open(storage: Arc<dyn ObjectStore>, key: &str, origin: &Origin) -> Arc<dyn Ob
     Arc::new(PrefixStore::new(storage, volumes::folder(key, &origin.cluster)))
 }
 
-async fn list(store: &dyn ObjectStore, folder: &str) -> object_store::Result<Vec<ObjectMeta>> {
+pub async fn list(store: &dyn ObjectStore, folder: &str) -> object_store::Result<Vec<ObjectMeta>> {
     store.list(Some(&folder.into())).try_collect().await
 }
 
@@ -41,7 +41,7 @@ async fn exists(store: &dyn ObjectStore, path: &str) -> object_store::Result<boo
     }
 }
 
-async fn remove(store: &dyn ObjectStore, path: &Path) -> object_store::Result<()> {
+pub async fn remove(store: &dyn ObjectStore, path: &Path) -> object_store::Result<()> {
     match store.delete(path).await {
         Err(object_store::Error::NotFound { .. }) => Ok(()),
         result => result,

@@ -29,7 +29,7 @@ use crate::task::{
     STORE_KEY, Step, TIMEOUT, Task,
 };
 use crate::volumes::{self, Access, Serve};
-use crate::{archive, member, namespace, relay, repository, retention, storage};
+use crate::{archive, deleted, member, namespace, relay, repository, retention, storage};
 
 /// The part size of a multipart upload.
 const PART_SIZE: usize = 8 << 20;
@@ -219,6 +219,13 @@ async fn delete_expired(task: &Task, files: &[String], mut outcome: Outcome) -> 
             Ok(forgot) => outcome.needs_prune = forgot,
             Err(error) => outcome.warning = format!("{:.500}", format!("cannot forget expired volumes: {error}")),
         }
+    }
+    if let Err(error) = deleted::tidy(task).await {
+        // The error names other tenants, and this tenant's admin reads the outcome.
+        eprintln!("{error:#}");
+        outcome
+            .warning
+            .push_str(" The class's keepDeletedDays was not applied in full, and the next backup tries again.");
     }
     Ok(outcome)
 }

@@ -37,8 +37,12 @@ pub fn secret_variables(destination: &BackupDestination) -> Vec<(&'static str, S
 
 /// The task's destination, or its folder there.
 pub fn of(task: &Task) -> Result<Arc<dyn ObjectStore>> {
-    let store = open(&task.destination, &std::env::vars().collect())?;
-    Ok(Arc::new(PrefixStore::new(store, task.folder.as_deref().unwrap_or_default())))
+    Ok(Arc::new(PrefixStore::new(root(task)?, task.folder.as_deref().unwrap_or_default())))
+}
+
+/// The task's destination, with every tenant's folder.
+pub fn root(task: &Task) -> Result<Arc<dyn ObjectStore>> {
+    open(&task.destination, &std::env::vars().collect())
 }
 
 /// The key to the files in [`of`].

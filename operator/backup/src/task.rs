@@ -1,6 +1,6 @@
 //! What the operator and a Job's container tell each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -65,12 +65,16 @@ pub struct Task {
     /// Which of the folder's files are deleted once this one is written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retention: Option<Retention>,
+    /// Which other tenants' folders are deleted then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deleted: Option<DeletedTenants>,
 }
 
 impl Task {
     /// For a step that opens no file.
     pub fn without_file(step: Step) -> Self {
-        Self { step, destination: BackupDestination::default(), file: String::new(), folder: None, retention: None }
+        let destination = BackupDestination::default();
+        Self { step, destination, file: String::new(), folder: None, retention: None, deleted: None }
     }
 }
 
@@ -80,6 +84,15 @@ pub struct Retention {
     pub keep: usize,
     /// So do all from this time on, as it is written in a file's name.
     pub since: Option<String>,
+}
+
+/// When the folders of a class's deleted tenants expire.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct DeletedTenants {
+    pub class: String,
+    pub days: u32,
+    /// The [`hash`] of each `namespace/name` whose folder stays.
+    pub spared: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

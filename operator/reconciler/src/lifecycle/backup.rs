@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::json;
-use sublet_backup::{Coverage, Outcome, PrefixStep, Retention, Step};
+use sublet_backup::{Coverage, DeletedTenants, Outcome, PrefixStep, Retention, Step};
 use sublet_core::json::{difference, without_nulls};
 use sublet_core::names::hash;
 use sublet_core::pod_spec::{default, labels};
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
-use sublet_core::resource::Key;
+use sublet_core::resource::{Key, VIRTUAL_CLUSTER};
 use sublet_core::risk::BACKED_UP;
 use sublet_core::schedule::Schedule;
 use sublet_core::sleep::State;
@@ -30,7 +30,7 @@ use crate::kinds::Kind;
 use crate::names::{ETCD_CLIENT_PORT, hostname};
 use crate::observe::Observed;
 use crate::resolve::{Config, resolve_for_backups};
-use crate::write::{Failure, Write};
+use crate::write::{Failure, Query, Write};
 
 const VERB: &str = "backup";
 /// Label on a backup that the schedule made, and that counts towards `keep`.
@@ -40,6 +40,8 @@ const TIME: &str = "%Y%m%dT%H%M%SZ";
 const DEFAULT_KEEP: u32 = 7;
 /// The expired files' names must fit in a termination message.
 const EXPIRED_AT_ONCE: usize = 10;
+/// Their hashes must fit in a variable of the Job.
+const MOST_SPARED: usize = 4000;
 const NOT_INCLUDED: &str = "The data in the tenant's volumes and volume snapshots, the VirtualCluster and its class, \
                             and the tenant's CAs and token signing key.";
 
@@ -214,6 +216,18 @@ fn retention(config: &Config<'_>, observed: &Observed<'_>, keep: u32) -> Retenti
     Retention { keep, since: since.map(|time| time.strftime(TIME).to_string()) }
 }
 
+/// The tenants that exist are read from the API server, since a folder is deleted for want of one.
+fn deleted_tenants(config: &Config<'_>, observed: &Observed<'_>) -> Result<Option<DeletedTenants>, ReadError> {
+    let policy = &config.class.backups;
+    let Some(days) = policy.keep_deleted_days else { return Ok(None) };
+    let existing = observed.history.answer(Query::list(VIRTUAL_CLUSTER, "", ""))?;
+    let spared = existing.iter().map(|cluster| Key::of(cluster).to_string());
+    let spared = spared.chain(policy.clones.iter().map(|grant| grant.from.clone()));
+    let class = config.spec.class_name().to_owned();
+    let rule = DeletedTenants { class, days, spared: spared.map(|tenant| hash(&[&tenant])).collect() };
+    Ok((rule.spared.len() <= MOST_SPARED).then_some(rule))
+}
+
 /// Runs a backup's Job, and returns the writes that record its status.
 fn take(
     decision: &mut Decision,
@@ -276,6 +290,9 @@ fn take(
     });
     let mut task = place.task(step, &file(store));
     task.retention = (is_in_folder && is_new && may_expire).then(|| retention(config, observed, keep));
+    if is_in_folder && is_new {
+        task.deleted = deleted_tenants(config, observed)?;
+    }
     match backup_job::run(decision, config, observed, (&key, &task), Vec::new())? {
         JobState::Creating => Ok(Vec::new()),
         JobState::Running(how) => only(Reason::Running, &how),

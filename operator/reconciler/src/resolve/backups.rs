@@ -112,7 +112,7 @@ impl Place {
 
     pub fn task(&self, step: Step, file: &str) -> Task {
         let Self { destination, folder } = self.clone();
-        Task { step, destination, file: file.into(), folder, retention: None }
+        Task { step, destination, file: file.into(), folder, retention: None, deleted: None }
     }
 }
 

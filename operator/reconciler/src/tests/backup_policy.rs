@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::{BACKUP, JOB, NAMESPACE, NETWORK_POLICY, POD, PVC, SECRET, STATEFUL_SET};
+use sublet_core::names::hash;
+use sublet_core::resource::{BACKUP, JOB, NAMESPACE, NETWORK_POLICY, POD, PVC, SECRET, STATEFUL_SET, VIRTUAL_CLUSTER};
 
 use super::backups::{destination, outcome};
 use super::host::{Host, install};
@@ -182,4 +183,23 @@ async fn a_backup_expires_nothing_while_a_restore_reads_its_file() {
     host.run_until("Restored", "Verifying").await;
     host.edit_class(json!({"backups": {"schedule": "@daily", "keep": 1}}));
     assert!(!task(&until_job(&mut host, "Save").await).has("retention"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn folders_expire_only_if_the_class_says_so_and_never_that_of_a_tenant_or_of_a_clones_source() {
+    let mut host = with_class_destination().await;
+    host.api.put(&VIRTUAL_CLUSTER.at("shop", "paused"), json!({"spec": {"className": "other", "paused": true}}));
+    let back_up = async |host: &mut Host, name: &str, spec: Value| {
+        host.api.put(&BACKUP.at("team", name), json!({"spec": spec}));
+        let job = pass(host, "Save").await;
+        host.step_until(|host| host.api.list(JOB).is_empty()).await;
+        task(&job)["deleted"].clone()
+    };
+    assert_eq!(back_up(&mut host, "a", json!({"clusterName": "dev"})).await, Value::Null);
+    host.edit_class(json!({"backups": {"keepDeletedDays": 30, "clones": [{"from": "bank/gone", "to": "team/*"}]}}));
+    let mut spared = ["bank/gone", "shop/paused", "team/dev"].map(|tenant| hash(&[tenant]));
+    spared.sort();
+    let rule = json!({"class": "default", "days": 30, "spared": spared});
+    assert_eq!(back_up(&mut host, "b", json!({"clusterName": "dev"})).await, rule);
+    assert_eq!(back_up(&mut host, "c", json!({"clusterName": "dev", "destination": destination()})).await, Value::Null);
 }

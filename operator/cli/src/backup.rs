@@ -83,8 +83,8 @@ pub fn saved(backup: &Value) -> Result<Step> {
 }
 
 pub async fn save(host: &Host, arguments: Save) -> Result<()> {
-    let tenant = &arguments.tenant;
-    let cluster = host.cluster(tenant).await?;
+    let cluster = host.cluster(&arguments.tenant).await?;
+    let tenant = cluster.name().to_owned();
     // A user who may not read the class learns from the backup's status that it has no destination either.
     let class = host.api.get(&CLASS.at("", cluster.at("spec.className").as_str().unwrap_or("default"))).await;
     let both = [Some(cluster), class.ok().flatten()];
@@ -215,9 +215,12 @@ pub fn restored(cluster: &Value) -> Result<Step> {
     Ok(if cluster.is_condition_true(RESTORED) { step } else { Step::Waiting(wait::cause(cluster, RESTORED)) })
 }
 
-pub async fn restore(host: &Host, arguments: Restore) -> Result<()> {
+pub async fn restore(host: &Host, mut arguments: Restore) -> Result<()> {
+    let mut cluster = host.cluster(&arguments.tenant).await?;
+    // The name may have been a claim's.
+    cluster.name().clone_into(&mut arguments.tenant);
     let (tenant, timeout) = (&arguments.tenant, &arguments.timeout);
-    let (address, mut cluster) = (host.address(tenant), host.cluster(tenant).await?);
+    let address = host.address(tenant);
     ensure_restorable(&cluster)?;
     if let Some(name) = &arguments.only_namespace {
         return namespace::restore(host, &arguments, &cluster, name).await;

@@ -18,11 +18,11 @@ use crate::host::Host;
 use crate::output;
 
 /// A shell's code for a program that SIGTERM ended.
-const TERMINATED: u8 = 143;
+pub const TERMINATED: u8 = 143;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The tenant
+    /// The tenant, or its claim
     name: String,
     #[command(flatten)]
     identity: Identity,
@@ -55,6 +55,10 @@ impl Drop for Private {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.0);
     }
+}
+
+pub async fn run_as_admin(host: &Host, name: &str, command: Vec<OsString>) -> Result<ExitCode> {
+    run(host, Arguments { name: name.into(), identity: Identity::ADMIN, port: None, no_shell: false, command }).await
 }
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {

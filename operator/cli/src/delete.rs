@@ -1,20 +1,20 @@
-//! `sublet delete`.
+//! `sublet delete` and `sublet release`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::Value;
 use sublet_core::json::Json;
-use sublet_core::resource::VIRTUAL_CLUSTER;
+use sublet_core::resource::{Resource, VIRTUAL_CLUSTER, VIRTUAL_CLUSTER_CLAIM};
 
-use crate::host::Host;
+use crate::host::{CLAIM_PREFIX, Host};
 use crate::output;
 use crate::wait::{Step, Timeout};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The tenants
+    /// The tenants, or their claims
     #[arg(required = true)]
     names: Vec<String>,
-    /// Skips a tenant that does not exist
+    /// Skips one that does not exist
     #[arg(long)]
     ignore_not_found: bool,
     #[command(flatten)]
@@ -23,24 +23,37 @@ pub struct Arguments {
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     // All are looked up first, so that a misspelt name deletes nothing.
-    let mut clusters: Vec<Value> = Vec::new();
+    let mut objects = Vec::new();
     for name in &arguments.names {
-        clusters.extend(if arguments.ignore_not_found {
-            host.find(name).await?
-        } else {
-            Some(host.cluster(name).await?)
-        });
+        let found = host.cluster_or_claim(name).await?;
+        ensure!(found.is_some() || arguments.ignore_not_found, "{}", host.lacks(name));
+        objects.extend(found);
     }
-    for cluster in &clusters {
-        host.api.delete(&VIRTUAL_CLUSTER.of(cluster), cluster.uid(), None).await?;
-        output::print(&format!("virtualcluster.sublet.dev/{} deleted", cluster.name()))?;
+    remove(host, &objects, &arguments.timeout).await
+}
+
+/// Deletes only claims, whatever VirtualClusters have these names.
+pub async fn release(host: &Host, mut arguments: Arguments) -> Result<()> {
+    for name in arguments.names.iter_mut().filter(|name| !name.starts_with(CLAIM_PREFIX)) {
+        name.insert_str(0, CLAIM_PREFIX);
     }
-    for cluster in &clusters {
-        let gone = |now: &Value| -> Result<Step> {
-            let removing = || Step::Waiting(format!("removing the pods and PVCs of {}", cluster.name()));
-            Ok(if now.uid() == cluster.uid() { removing() } else { Step::Done })
-        };
-        arguments.timeout.until(&host.api, &VIRTUAL_CLUSTER.of(cluster), gone).await?;
+    run(host, arguments).await
+}
+
+async fn remove(host: &Host, objects: &[(Resource, Value)], timeout: &Timeout) -> Result<()> {
+    for (resource, object) in objects {
+        host.api.delete(&resource.of(object), object.uid(), None).await?;
+        output::print(&format!("{}.sublet.dev/{} deleted", resource.kind.to_lowercase(), object.name()))?;
+    }
+    for (resource, object) in objects {
+        let removing = || Step::Waiting(format!("removing the pods and PVCs of {}", object.name()));
+        let gone = |now: &Value| -> Result<Step> { Ok(if now.uid() == object.uid() { removing() } else { Step::Done }) };
+        timeout.until(&host.api, &resource.of(object), gone).await?;
+        let tenant = object.text("status.virtualClusterName");
+        if *resource == VIRTUAL_CLUSTER_CLAIM && !tenant.is_empty() {
+            let gone = |now: &Value| -> Result<Step> { Ok(if now.is_null() { Step::Done } else { removing() }) };
+            timeout.until(&host.api, &VIRTUAL_CLUSTER.at(&host.namespace, tenant), gone).await?;
+        }
     }
     Ok(())
 }

@@ -2,13 +2,18 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
 use sublet_core::json::Json;
-use sublet_core::resource::{Address, VIRTUAL_CLUSTER};
+use sublet_core::resource::{Address, Resource, VIRTUAL_CLUSTER, VIRTUAL_CLUSTER_CLAIM};
 use sublet_runtime::api::{self, Api, Filter};
+
+use crate::wait;
+
+/// Before a name, says that it is a claim's. It is how kubectl prints one.
+pub const CLAIM_PREFIX: &str = "virtualclusterclaim.sublet.dev/";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Host options")]
@@ -77,19 +82,78 @@ impl Host {
     }
 
     pub async fn find(&self, name: &str) -> Result<Option<Value>> {
-        anyhow::ensure!(!name.is_empty(), "the name is empty");
+        ensure!(!name.is_empty(), "the name is empty");
         match self.api.get_path(&self.address(name).path()).await {
             Err(api::Error::Refused { code: 404, status }) if status.has("details.name") => Ok(None),
             result => result.map(Some).map_err(explained),
         }
     }
 
+    /// The VirtualCluster of this name, or else the claim.
+    pub async fn cluster_or_claim(&self, name: &str) -> Result<Option<(Resource, Value)>> {
+        let of_claim = name.strip_prefix(CLAIM_PREFIX);
+        if of_claim.is_none()
+            && let Some(cluster) = self.find(name).await?
+        {
+            return Ok(Some((VIRTUAL_CLUSTER, cluster)));
+        }
+        ensure!(of_claim != Some(""), "the name is empty");
+        match self.api.get(&VIRTUAL_CLUSTER_CLAIM.at(&self.namespace, of_claim.unwrap_or(name))).await {
+            // A role that covers only VirtualClusters must not turn a misspelt name into a refusal.
+            Err(error) if of_claim.is_none() && error.code() == Some(403) => Ok(None),
+            result => Ok(result?.map(|claim| (VIRTUAL_CLUSTER_CLAIM, claim))),
+        }
+    }
+
+    pub fn lacks(&self, name: &str) -> String {
+        let what = match name.strip_prefix(CLAIM_PREFIX) {
+            Some(claim) => format!("VirtualClusterClaim {claim}"),
+            None => format!("VirtualCluster {name}"),
+        };
+        format!("the namespace {} has no {what}", self.namespace)
+    }
+
+    /// The VirtualCluster that a claim holds.
+    pub async fn held_by(&self, claim: &Value) -> Result<Option<Value>> {
+        let name = claim.text("status.virtualClusterName");
+        if name.is_empty() { Ok(None) } else { self.find(name).await }
+    }
+
+    /// The VirtualCluster of this name, or else the one that the claim of this name holds.
     pub async fn cluster(&self, name: &str) -> Result<Value> {
-        self.find(name).await?.with_context(|| format!("the namespace {} has no VirtualCluster {name}", self.namespace))
+        let (resource, object) = self.cluster_or_claim(name).await?.with_context(|| self.lacks(name))?;
+        if resource == VIRTUAL_CLUSTER {
+            return Ok(object);
+        }
+        let tenant = self.held_by(&object).await?;
+        tenant.with_context(|| format!("the claim {} has no tenant: {}", object.name(), wait::cause(&object, "Ready")))
     }
 
     pub async fn clusters(&self, everywhere: bool, labels: &str) -> Result<Vec<Value>> {
         let namespace = if everywhere { "" } else { self.namespace.as_str() };
         self.api.list(VIRTUAL_CLUSTER, namespace, Filter::labels(labels)).await.map_err(explained)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_claims_name_stands_for_its_tenant_unless_a_virtualcluster_has_it() {
+        let client = sublet_testing::client(|path, _| match path.rsplit('/').take(2).collect::<Vec<_>>()[..] {
+            [name @ ("ci-a" | "dev"), "virtualclusters"] => (200, json!({"metadata": {"name": name}})),
+            ["mine" | "dev", "virtualclusterclaims"] => (200, json!({"status": {"virtualClusterName": "ci-a"}})),
+            ["waiting", "virtualclusterclaims"] => (200, json!({})),
+            _ => (404, json!({"message": "not found", "details": {"name": "it"}})),
+        });
+        let host = Host { api: Api::from_client(client), namespace: "team".into() };
+        assert_eq!(host.cluster("dev").await.unwrap().name(), "dev");
+        assert_eq!(host.cluster(&format!("{CLAIM_PREFIX}dev")).await.unwrap().name(), "ci-a");
+        assert_eq!(host.cluster("mine").await.unwrap().name(), "ci-a");
+        assert!(host.cluster("waiting").await.unwrap_err().to_string().contains("has no tenant"));
+        assert!(host.cluster(CLAIM_PREFIX).await.is_err());
     }
 }

@@ -10,7 +10,7 @@ use crate::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The tenant
+    /// The tenant, or its claim
     name: String,
     #[command(flatten)]
     identity: Identity,
@@ -23,6 +23,11 @@ pub struct Arguments {
     /// The output's format
     #[arg(short, long, value_parser = ["json", "yaml"], default_value = "yaml")]
     output: String,
+}
+
+pub async fn print_for_admin(host: &Host, name: &str) -> Result<()> {
+    let (name, output) = (name.into(), "yaml".into());
+    run(host, Arguments { name, identity: Identity::ADMIN, server: None, tls_server_name: None, output }).await
 }
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {

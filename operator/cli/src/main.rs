@@ -3,6 +3,7 @@
 mod access;
 mod advice;
 mod backup;
+mod claim;
 mod completions;
 mod connect;
 mod convert;
@@ -41,6 +42,10 @@ struct Line {
 enum Command {
     /// Creates a tenant and waits until it is Ready, or prints its YAML
     Create(create::Arguments),
+    /// Takes a tenant from a pool, and can run a command in it and let it go
+    Claim(claim::Arguments),
+    /// Deletes claims, and so destroys their tenants
+    Release(delete::Arguments),
     /// Lists tenants
     #[command(visible_alias = "ls")]
     List(list::Arguments),
@@ -84,6 +89,7 @@ async fn run(Line { command, flags }: Line) -> anyhow::Result<ExitCode> {
     match command {
         Command::Status(arguments) => return status::run(&host().await?, arguments).await,
         Command::Connect(arguments) => return connect::run(&host().await?, arguments).await,
+        Command::Claim(arguments) => return Box::pin(claim::run(&host().await?, arguments)).await,
         Command::DrainCheck(arguments) => return drain_check::run(&host().await?, arguments).await,
         Command::Doctor(arguments) => return doctor::run(&host().await?, arguments).await,
         Command::Create(arguments) => create::run(&flags, arguments).await?,
@@ -93,6 +99,7 @@ async fn run(Line { command, flags }: Line) -> anyhow::Result<ExitCode> {
         Command::Sleep(arguments) => sleep::sleep(&host().await?, arguments).await?,
         Command::Wake(arguments) => sleep::wake(&host().await?, arguments).await?,
         Command::Delete(arguments) => delete::run(&host().await?, arguments).await?,
+        Command::Release(arguments) => delete::release(&host().await?, arguments).await?,
         Command::SupportBundle(arguments) => support_bundle::run(&host().await?, arguments).await?,
         Command::Backup(arguments) => backup::save(&host().await?, arguments).await?,
         Command::Restore(arguments) => backup::restore(&host().await?, arguments).await?,

@@ -16,7 +16,7 @@ use crate::wait::{self, Step, Timeout};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The tenant
+    /// The tenant, or its claim
     name: String,
     #[command(flatten)]
     timeout: Timeout,
@@ -71,8 +71,8 @@ pub async fn wake_for_use(host: &Api, key: &Key) -> Result<bool> {
 }
 
 async fn request(host: &Host, arguments: &Arguments, key: &str, judge: fn(&Value) -> Result<Step>) -> Result<()> {
-    let (name, address) = (&arguments.name, host.address(&arguments.name));
-    let cluster = host.cluster(name).await?;
+    let cluster = host.cluster(&arguments.name).await?;
+    let (name, address) = (cluster.name(), host.address(cluster.name()));
     let loses_data = key == SLEEP_REQUESTED && cluster.is("spec.controlPlane.storage.ephemeral");
     ensure!(!loses_data, "{name} has an ephemeral etcd, so it cannot sleep: its objects would be lost");
     host.api.merge(&address, &requesting(&cluster, key)).await?;

@@ -2,21 +2,21 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
-use sublet_core::resource::Key;
+use sublet_core::resource::{Key, VIRTUAL_CLUSTER};
 use sublet_core::risk::{is_risk, risks};
 use sublet_crds::DEFAULT_CLASS;
 
-use crate::advice;
 use crate::host::Host;
 use crate::output::{self, row};
+use crate::{advice, wait};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The tenant
+    /// The tenant, or its claim
     name: String,
     /// The output's format
     #[arg(short, long, value_parser = ["json", "yaml"])]
@@ -102,15 +102,51 @@ pub fn explanations(problems: &[Value]) -> Vec<String> {
     problems.iter().flat_map(explain).collect()
 }
 
-pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {
-    let cluster = host.cluster(&arguments.name).await?;
-    let problems = problems(&cluster);
-    let (ready, healthy) = (is_ready(&cluster), is_healthy(&cluster));
-    let key = Key::of(&cluster).to_string();
+/// As an object, and as lines.
+fn describe(cluster: &Value) -> (Value, Vec<String>) {
+    let problems = problems(cluster);
+    let (ready, healthy) = (is_ready(cluster), is_healthy(cluster));
+    let key = Key::of(cluster).to_string();
     let summary =
         json!({"cluster": key, "ready": ready, "healthy": healthy, "problems": problems, "status": cluster["status"]});
-    output::show(arguments.output.as_deref(), &summary, || lines(&cluster, &problems, Timestamp::now()))?;
-    Ok(output::exit_code(healthy))
+    (summary, lines(cluster, &problems, Timestamp::now()))
+}
+
+/// The claim, and then its tenant, if it has one.
+fn describe_claim(claim: &Value, tenant: Option<&Value>) -> (Value, Vec<String>) {
+    let none = || (json!({"ready": false, "healthy": false, "problems": []}), Vec::new());
+    let (mut summary, of_tenant) = tenant.map_or_else(none, describe);
+    let (key, state) = (Key::of(claim).to_string(), wait::cause(claim, "Ready"));
+    summary["claim"] = json!({"name": key, "pool": claim.at("spec.poolName"), "status": claim["status"]});
+    let mut own = problems(claim);
+    own.retain(|problem| summary.items("problems").iter().all(|told| told["reason"] != problem["reason"]));
+    if !is_ready(claim) {
+        (summary["ready"], summary["healthy"]) = (json!(false), json!(false));
+    }
+    let facts = [
+        ["Claim:", key.as_str()],
+        ["Pool:", claim.text("spec.poolName")],
+        ["State:", state.as_str()],
+        ["Expires:", claim.text("status.expiresAt")],
+    ];
+    let facts: Vec<_> = facts.iter().filter(|fact| !fact[1].is_empty()).map(|fact| row(fact)).collect();
+    let gap = tenant.map(|_| String::new()).into_iter().collect::<Vec<_>>();
+    let lines = [output::table(&facts), gap, of_tenant, explanations(&own)].concat();
+    for problem in own {
+        summary.push("problems", problem);
+    }
+    (summary, lines)
+}
+
+pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {
+    let (resource, object) = host.cluster_or_claim(&arguments.name).await?.with_context(|| host.lacks(&arguments.name))?;
+    let (summary, lines) = if resource == VIRTUAL_CLUSTER {
+        describe(&object)
+    } else {
+        describe_claim(&object, host.held_by(&object).await?.as_ref())
+    };
+    output::show(arguments.output.as_deref(), &summary, || lines)?;
+    Ok(output::exit_code(summary.is("healthy")))
 }
 
 #[cfg(test)]
@@ -152,6 +188,18 @@ mod tests {
             let at_risk = ready_tenant([kind, "False", "FromTheFuture"]);
             assert!(!is_healthy(&at_risk) && problems(&at_risk).len() == 1, "{kind}");
             assert!(is_healthy(&ready_tenant([kind, "True", "Ready"])), "{kind}");
+        }
+    }
+
+    #[test]
+    fn a_claim_is_healthy_only_if_its_tenant_is_too() {
+        let ready = ready_tenant(["Stalled", "False", "Ready"]);
+        let waiting = json!({"status": {"conditions": [{"type": "Ready", "status": "False", "reason": "Unheard"}]}});
+        assert!(describe_claim(&ready, Some(&ready)).0.is("healthy"));
+        for (claim, tenant) in [(&waiting, None), (&waiting, Some(&ready)), (&ready, Some(&waiting))] {
+            let (summary, lines) = describe_claim(claim, tenant);
+            assert!(!summary.is("healthy") && summary.items("problems").len() == 1, "{summary}");
+            assert!(lines.join("\n").contains("Unheard"));
         }
     }
 

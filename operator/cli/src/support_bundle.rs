@@ -32,7 +32,7 @@ const COPY_FIELDS: [&str; 5] =
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The tenant. Default: all in the namespace
+    /// The tenant, or its claim. Default: all in the namespace
     name: Option<String>,
     /// Gathers the tenants of every host namespace
     #[arg(short = 'A', long, conflicts_with = "name")]
@@ -125,6 +125,20 @@ impl Bundle<'_> {
         self.part("operator", home, OPERATOR, &[kinds::DEPLOYMENT, kinds::POD]).await
     }
 
+    /// Pools and claims, with their Events. One that cannot fill has no tenant to show for it.
+    async fn pools(&mut self, namespace: &str) -> Result<()> {
+        for resource in [kinds::VIRTUAL_CLUSTER_POOL, kinds::VIRTUAL_CLUSTER_CLAIM] {
+            let objects = self.list(resource, namespace, Filter::ALL).await;
+            if !objects.is_empty() {
+                let fields = format!("involvedObject.kind={}", resource.kind);
+                let events = self.list(kinds::EVENT, namespace, Filter::fields(&fields)).await;
+                self.save(&format!("pools/{}", resource.plural), objects.into())?;
+                self.save(&format!("pools/{}.events", resource.plural), events.into())?;
+            }
+        }
+        Ok(())
+    }
+
     async fn tenant(&mut self, cluster: Value, home: &str) -> Result<()> {
         let key = Key::of(&cluster);
         let (id, directory) = (TenantId::of(&key), format!("tenants/{key}"));
@@ -145,7 +159,10 @@ impl Bundle<'_> {
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     let findings = Box::pin(doctor::findings(host)).await?;
     let (clusters, gaps) = match &arguments.name {
-        Some(name) => (vec![host.cluster(name).await?], Vec::new()),
+        Some(name) => match host.cluster_or_claim(name).await?.with_context(|| host.lacks(name))? {
+            (kinds::VIRTUAL_CLUSTER, cluster) => (vec![cluster], Vec::new()),
+            (_, claim) => (host.held_by(&claim).await?.into_iter().collect(), Vec::new()),
+        },
         None => match host.clusters(arguments.all_namespaces, "").await {
             Ok(clusters) => (clusters, Vec::new()),
             Err(error) => (Vec::new(), vec![error.to_string()]),
@@ -158,6 +175,7 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     let mut bundle = Bundle { api: &host.api, root, gaps };
     let home = doctor::operator_namespace(&host.api).await;
     Box::pin(bundle.host(&home)).await?;
+    Box::pin(bundle.pools(if arguments.all_namespaces { "" } else { &host.namespace })).await?;
     for cluster in clusters {
         output::note(&format!("Gathering {}", Key::of(&cluster)));
         Box::pin(bundle.tenant(cluster, &home)).await?;

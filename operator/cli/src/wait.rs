@@ -1,5 +1,6 @@
 //! Waits for an object on the host, and says what it is waiting for.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -8,7 +9,9 @@ use serde_json::Value;
 use sublet_core::json::Json;
 use sublet_core::resource::Address;
 use sublet_runtime::api::Api;
-use tokio::time::{Instant, sleep};
+use sublet_runtime::cache::{Cache, Keep, Notice};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
 
 use crate::{advice, output};
 
@@ -50,6 +53,29 @@ impl Timeout {
 
     /// Returns the object as it last was. `judge` is given null for one that does not exist, and may give up.
     pub async fn until(&self, api: &Api, address: &Address, judge: impl Fn(&Value) -> Result<Step>) -> Result<Value> {
+        self.poll(api, address, judge, &Notify::new()).await
+    }
+
+    /// [`Self::until`], but it hears of each change at once. For a user who may not list and watch, it only polls.
+    pub async fn watch(&self, api: &Api, address: &Address, judge: impl Fn(&Value) -> Result<Step>) -> Result<Value> {
+        let changed = Arc::new(Notify::new());
+        let sender = changed.clone();
+        let listener = move |_: Notice<'_>| sender.notify_one();
+        let cache = Cache::new(address.resource, &address.key.namespace, "", Keep::Nothing, Box::new(listener))
+            .with_fields(&format!("metadata.name={}", address.key.name));
+        tokio::select! {
+            result = Box::pin(self.poll(api, address, judge, &changed)) => result,
+            () = Box::pin(cache.run(api)) => bail!("the watch of {address} ended"),
+        }
+    }
+
+    async fn poll(
+        &self,
+        api: &Api,
+        address: &Address,
+        judge: impl Fn(&Value) -> Result<Step>,
+        changed: &Notify,
+    ) -> Result<Value> {
         let (began, mut said) = (Instant::now(), String::new());
         loop {
             let state = match api.get(address).await.map(Option::unwrap_or_default) {
@@ -68,7 +94,7 @@ impl Timeout {
                 output::note(&format!("{:>4}s  {state}", began.elapsed().as_secs()));
                 said = state;
             }
-            sleep(PERIOD).await;
+            let _ = timeout(PERIOD, changed.notified()).await;
         }
     }
 }

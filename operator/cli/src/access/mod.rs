@@ -60,6 +60,8 @@ pub async fn admin_credentials(host: &Api, cluster: &Key) -> Result<Credentials>
 }
 
 impl Identity {
+    pub const ADMIN: Self = Self { user: None, group: Vec::new(), duration: SHORTEST_LIFE };
+
     pub async fn credentials(&self, host: &Api, cluster: &Key) -> Result<Credentials> {
         ensure!(self.duration >= SHORTEST_LIFE, "--duration must be at least 10m");
         let admin = admin_credentials(host, cluster).await?;
@@ -90,7 +92,7 @@ mod tests {
     fn nothing_in_the_secret_can_add_a_command_to_the_kubeconfig() {
         let planted = BASE64_STANDARD.encode("-----BEGIN X-----\n    exec: {command: planted}");
         let mut secret = json!({"data": {"value": planted, "ca.crt": planted, "tls.crt": planted, "tls.key": planted}});
-        let identity = Identity { user: None, group: Vec::new(), duration: SHORTEST_LIFE };
+        let identity = Identity::ADMIN;
         let config = identity.kubeconfig("dev", "https://127.0.0.1:1", None, &admin(&secret).unwrap());
         assert!(!config.to_string().contains("planted"));
         assert_eq!(config["users"][0]["user"].as_object().unwrap().len(), 2);

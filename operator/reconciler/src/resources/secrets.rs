@@ -6,9 +6,11 @@ use sublet_core::names::SYNCER_USER;
 use sublet_core::plugin;
 use sublet_core::resource::Key;
 use sublet_core::settings::CLUSTER_DOMAIN;
+use sublet_crds::POOL_LABEL;
 
 use super::desired::secret;
 use super::expose;
+use super::replicas::has_served;
 use crate::encryption;
 use crate::kinds::Kind;
 use crate::names::{CONTROL_PLANE, SYNCER, hostname};
@@ -85,11 +87,12 @@ pub fn cas(config: &Config<'_>, observed: &Observed<'_>) -> Result<Secret, Error
     }
     keys.ensure_key_pair("sa")?;
     let asked = &config.spec.control_plane.key_generations;
-    if let Some(generation) = asked.encryption.filter(|_| keys.get(encryption::KEY).is_empty()) {
+    let encryption_generation = asked.encryption.filter(|_| !is_spare_before_restore(config, observed));
+    if let Some(generation) = encryption_generation.filter(|_| keys.get(encryption::KEY).is_empty()) {
         encryption::record(&mut keys, generation, Stage::Rotated);
     }
     keys.ensure_random(encryption::KEY);
-    encryption::advance(&mut keys, asked.encryption, observed);
+    encryption::advance(&mut keys, encryption_generation, observed);
     for (subject, asked) in Subject::ALL.into_iter().zip([asked.authority, asked.service_account]) {
         if let Some(generation) = asked.filter(|_| is_new) {
             Rotation { generation, ..Rotation::default() }.write(&mut keys, subject);
@@ -98,6 +101,12 @@ pub fn cas(config: &Config<'_>, observed: &Observed<'_>) -> Result<Secret, Error
         rotation::advance(&mut keys, subject, asked, config.key_overlap(), now, is_rolled_out)?;
     }
     Ok(secret(config.metadata(SYNCER, config.names.cas()), &keys))
+}
+
+/// The restore brings the backup's encryption key, which the pool's other tenants get too. So a key of its own has to
+/// come afterwards.
+fn is_spare_before_restore(config: &Config<'_>, observed: &Observed<'_>) -> bool {
+    config.cluster.label(POOL_LABEL).is_some() && config.spec.backups.restore.is_some() && !has_served(observed)
 }
 
 fn all_pods_have(observed: &Observed<'_>, annotation: &str, stamp: &str) -> bool {

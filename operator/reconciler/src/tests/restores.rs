@@ -1,5 +1,6 @@
 mod external;
 mod held;
+mod spares;
 
 use std::time::Duration;
 

@@ -85,6 +85,19 @@ impl Tenant {
     pub async fn open(host: &Cluster, address: &Address) -> Result<Self> {
         let Key { namespace, name } = &address.key;
         let secret = host.until(&SECRET.at(namespace, &format!("{name}-kubeconfig")), "exists", |_| true).await?;
+        Self::with_kubeconfig(host, address, &secret).await
+    }
+
+    /// Connects with the kubeconfig of a claim, which must be Ready.
+    pub async fn of_claim(host: &Cluster, claim: &Value) -> Result<Self> {
+        ensure!(claim.is_condition_true("Ready"), "the claim has the status {}", claim["status"]);
+        let secret = host.get(&SECRET.at(claim.namespace(), &format!("{}-kubeconfig", claim.name()))).await?;
+        let address = VIRTUAL_CLUSTER.at(claim.namespace(), claim.text("status.virtualClusterName"));
+        Self::with_kubeconfig(host, &address, &secret).await
+    }
+
+    async fn with_kubeconfig(host: &Cluster, address: &Address, secret: &Value) -> Result<Self> {
+        let Key { namespace, name } = &address.key;
         let service = host.until(&SERVICE.at(namespace, name), "exists", |_| true).await?;
         // This process can reach the host's Service addresses, but not its DNS.
         let kubeconfig = String::from_utf8(BASE64_STANDARD.decode(secret.text("data.value"))?)?.replace(

@@ -71,8 +71,12 @@ macro_rules! figures {
 figures! {
     "start":
         START "Apply to first pod Ready" "s" Goal::AtMost(7.0);
+    "claims":
+        CLAIM_KUBECONFIG "Claim to a working kubeconfig" "ms" Goal::AtMost(300.0),
+        CLAIM_POD "Claim to first pod Ready" "s" Goal::TimesAtMost(1.5),
+        CLAIM_POD_REFILLING "The same, while the pool refills on the same cores" "s" Goal::Unset;
     "wake":
-        WAKE "kubectl is answered by a sleeping tenant" "s" Goal::AtMost(8.0);
+        WAKE "kubectl is answered by a sleeping tenant" "s" Goal::AtMost(5.0);
     "idle":
         IDLE_MEMORY "Idle tenant, memory of all its processes" "MiB" Goal::AtMost(190.0),
         IDLE_PROCESSOR "Idle tenant, processor time" "millicores" Goal::AtMost(20.0),
@@ -120,6 +124,10 @@ figures! {
         CROWD_SYNCER "Syncer at 10,000 pods" "MiB" Goal::AtMost(120.0),
         CROWD_CATCH_UP "Caught up after a crash, at 10,000 pods" "s" Goal::AtMost(10.0),
         CROWD_WRITES "Writes after that crash, at 10,000 pods" "" Goal::Never;
+    "rush":
+        RUSH_LOST "Of 20 claims at once, with the leader killed: without a spare of their own" "" Goal::Never,
+        RUSH_PENDING "Those that were not yet Ready at the kill" "" Goal::Unset,
+        RUSH_READY "Until all are Ready" "s" Goal::Unset;
     "fleet":
         FLEET_READY "25 tenants from one apply, all Ready" "s" Goal::AtMost(120.0);
     "sleepers":

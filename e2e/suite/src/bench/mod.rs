@@ -2,6 +2,7 @@
 
 mod batch;
 mod burst;
+mod claims;
 mod crowd;
 mod drain;
 mod evictions;
@@ -15,8 +16,10 @@ mod nodes;
 mod noisy;
 mod plot;
 mod pods;
+mod pool;
 mod process;
 mod report;
+mod rush;
 mod scrapes;
 mod stage;
 mod start;
@@ -42,13 +45,14 @@ const RUN_LIMIT: Duration = Duration::from_mins(4);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The parts to run. Default: all but `migrate`, `volumes`, `takeover`, `crowd`, `fleet`, `sleepers` and `cycles`.
+    /// The parts to run. Default: all but `migrate`, `volumes`, `takeover`, `crowd`, `rush`, `fleet`, `sleepers` and `cycles`.
     #[arg(value_enum)]
     parts: Vec<Part>,
     /// How often each figure is measured.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=20))]
     runs: u32,
     /// How many tenants `cycles` creates and deletes. `flat` and `burst` have five times as many objects.
+    /// `rush` makes 20 claims, or this many if that is fewer.
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     count: u32,
     /// Runs `pods` in this tenant of the same host, whatever made it, and gives it a table of its own.
@@ -72,6 +76,7 @@ pub struct Arguments {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
     Start,
+    Claims,
     Wake,
     Idle,
     Evictions,
@@ -86,6 +91,7 @@ enum Part {
     Volumes,
     Takeover,
     Crowd,
+    Rush,
     Fleet,
     Sleepers,
     Cycles,
@@ -110,7 +116,7 @@ impl Part {
     fn is_long(self) -> bool {
         matches!(
             self,
-            Self::Migrate | Self::Volumes | Self::Takeover | Self::Crowd | Self::Fleet | Self::Sleepers | Self::Cycles
+            Self::Migrate | Self::Volumes | Self::Takeover | Self::Crowd | Self::Rush | Self::Fleet | Self::Sleepers | Self::Cycles
         )
     }
 
@@ -122,6 +128,7 @@ impl Part {
     ) -> LocalBoxFuture<'a, Result<Vec<Sample>>> {
         match (self, peer) {
             (Self::Start, _) => start::measure(stage).boxed_local(),
+            (Self::Claims, _) => claims::measure(stage).boxed_local(),
             (Self::Idle, _) => idle::measure(stage).boxed_local(),
             (Self::Evictions, _) => evictions::measure(stage).boxed_local(),
             (Self::Drain, _) => drain::measure(stage).boxed_local(),
@@ -137,6 +144,7 @@ impl Part {
             (Self::Migrate, _) => migrate::measure(stage).boxed_local(),
             (Self::Takeover, _) => takeover::measure(stage).boxed_local(),
             (Self::Crowd, _) => crowd::measure(stage).boxed_local(),
+            (Self::Rush, _) => rush::measure(stage, count).boxed_local(),
             (Self::Fleet, _) => fleet::measure(stage).boxed_local(),
             (Self::Sleepers, _) => fleet::sleepers(stage).boxed_local(),
             (Self::Cycles, _) => fleet::cycles(stage, count).boxed_local(),
@@ -200,7 +208,7 @@ mod tests {
     #[test]
     fn parts_run_once_and_in_their_own_order() {
         assert_eq!(
-            [chosen("bench").unwrap(), chosen("bench cycles sleepers fleet crowd takeover volumes migrate").unwrap()]
+            [chosen("bench").unwrap(), chosen("bench cycles sleepers fleet rush crowd takeover volumes migrate").unwrap()]
                 .concat(),
             Part::value_variants()
         );

@@ -1,8 +1,9 @@
 //! The memory and processor time of containers. The local host has no cgroups, so these come from `/proc`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use sublet_core::json::Json;
+use tokio::process::Command;
 
 use crate::Tenant;
 use crate::nodes::local_host;
@@ -49,6 +50,13 @@ impl Process {
         let command = std::fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
         (command.ends_with("\0backup-step\0") || command.starts_with("/usr/local/bin/etcdutl\0"))
             .then_some(Self { pid })
+    }
+
+    /// As [`crate::nodes::signal`] does, but at once.
+    pub async fn kill(&self) -> Result<()> {
+        let status = Command::new("sh").args(["-c", r#"kill -s KILL "$0""#, &self.pid.to_string()]).status().await?;
+        ensure!(status.success(), "cannot kill the process {}", self.pid);
+        Ok(())
     }
 
     /// Anonymous resident memory in MiB: what no other process shares.

@@ -45,7 +45,7 @@ async fn until_listening(tenant: &Tenant) -> Result<()> {
 }
 
 /// Creates a pod as soon as the API takes it, and waits until it is Ready.
-async fn run_pod(cluster: &Cluster, address: &Address) -> Result<()> {
+pub async fn run_pod(cluster: &Cluster, address: &Address) -> Result<()> {
     let pod = address.object(sleeper(1));
     poll("the API takes a pod", async || match cluster.api.create(address, &pod).await {
         // An earlier attempt may have lost only its reply.

@@ -47,7 +47,8 @@ async fn remove(host: &Host, objects: &[(Resource, Value)], timeout: &Timeout) -
     }
     for (resource, object) in objects {
         let removing = || Step::Waiting(format!("removing the pods and PVCs of {}", object.name()));
-        let gone = |now: &Value| -> Result<Step> { Ok(if now.uid() == object.uid() { removing() } else { Step::Done }) };
+        let gone =
+            |now: &Value| -> Result<Step> { Ok(if now.uid() == object.uid() { removing() } else { Step::Done }) };
         timeout.until(&host.api, &resource.of(object), gone).await?;
         let tenant = object.text("status.virtualClusterName");
         if *resource == VIRTUAL_CLUSTER_CLAIM && !tenant.is_empty() {

@@ -139,7 +139,8 @@ fn describe_claim(claim: &Value, tenant: Option<&Value>) -> (Value, Vec<String>)
 }
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {
-    let (resource, object) = host.cluster_or_claim(&arguments.name).await?.with_context(|| host.lacks(&arguments.name))?;
+    let (resource, object) =
+        host.cluster_or_claim(&arguments.name).await?.with_context(|| host.lacks(&arguments.name))?;
     let (summary, lines) = if resource == VIRTUAL_CLUSTER {
         describe(&object)
     } else {

@@ -116,7 +116,14 @@ impl Part {
     fn is_long(self) -> bool {
         matches!(
             self,
-            Self::Migrate | Self::Volumes | Self::Takeover | Self::Crowd | Self::Rush | Self::Fleet | Self::Sleepers | Self::Cycles
+            Self::Migrate
+                | Self::Volumes
+                | Self::Takeover
+                | Self::Crowd
+                | Self::Rush
+                | Self::Fleet
+                | Self::Sleepers
+                | Self::Cycles
         )
     }
 
@@ -208,8 +215,11 @@ mod tests {
     #[test]
     fn parts_run_once_and_in_their_own_order() {
         assert_eq!(
-            [chosen("bench").unwrap(), chosen("bench cycles sleepers fleet rush crowd takeover volumes migrate").unwrap()]
-                .concat(),
+            [
+                chosen("bench").unwrap(),
+                chosen("bench cycles sleepers fleet rush crowd takeover volumes migrate").unwrap()
+            ]
+            .concat(),
             Part::value_variants()
         );
         assert_eq!(chosen("bench pods idle pods").unwrap(), [Part::Idle, Part::Pods]);

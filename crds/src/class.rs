@@ -56,6 +56,8 @@ pub struct VirtualClusterClassSpec {
     pub expose: crate::ExposeGrants,
     /// Lets tenants register with the host's Argo CD. Default: none may.
     pub argocd: Option<crate::ArgoCdGrant>,
+    /// Manifests and Helm charts that every tenant gets, before its own.
+    pub bootstrap: crate::ClassBootstrap,
     /// How tenants' objects are copied to the host.
     pub sync: SyncSettings,
     /// How drains of host nodes treat tenants' pods.
@@ -97,6 +99,10 @@ pub struct Images {
     /// With its tag, for backups of volumes. It needs `sh` and `restic`. Default: `docker.io/restic/restic:0.18.1`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restic: Option<String>,
+    /// With its tag, for bootstrap charts. It needs Helm 4 as `helm`, and a writable `/tmp`. Default:
+    /// `docker.io/alpine/helm:4.2.0`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub helm: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

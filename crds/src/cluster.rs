@@ -46,7 +46,7 @@ pub struct VirtualClusterSpec {
     pub expose: Option<crate::Expose>,
     /// Registers the tenant with the host's Argo CD, if the class allows it. `{}` is enough. Default: not registered.
     pub argocd: Option<crate::ArgoCd>,
-    /// Manifests that are kept applied in the tenant.
+    /// Manifests that are kept applied in the tenant, and Helm charts that are kept installed.
     pub bootstrap: crate::Bootstrap,
     /// The nodes that the tenant sees and uses.
     pub nodes: Nodes,

@@ -38,6 +38,14 @@ pub struct Bootstrap {
     /// `sublet.dev/bootstrap=true`. Default: none.
     #[schemars(length(max = 16))]
     pub sources: Vec<BootstrapSource>,
+    /// Helm releases, installed in this order after the sources. The ConfigMaps and Secrets that they name are in this
+    /// namespace, and need the same label. Default: none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32), extend("x-kubernetes-validations" = [{
+        "rule": "self.all(one, self.exists_one(other, other.name == one.name))",
+        "message": "two charts have the same name",
+    }]))]
+    pub charts: Vec<crate::Chart>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]

@@ -37,6 +37,9 @@ pub struct VirtualClusterStatus {
     /// The host namespace that holds the copies of the tenant's objects.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workload_namespace: Option<String>,
+    /// The Helm releases of the class's and the tenant's `bootstrap.charts`, in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub charts: Vec<crate::ChartStatus>,
     /// The tenant's pods that block the drain of a host node: the first 20.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub drain_holds: Vec<DrainHold>,

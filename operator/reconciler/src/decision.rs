@@ -36,6 +36,8 @@ pub struct Decision {
     /// Whether a feature could not decide, so that its last reported status is kept.
     pub is_partial: bool,
     pub sleep: Option<State>,
+    /// With `None`, the last reported ones are kept.
+    pub charts: Option<Vec<sublet_crds::ChartStatus>>,
     pub external_endpoint: Option<String>,
     pub expires_at: Option<Timestamp>,
 }
@@ -60,6 +62,7 @@ impl Decision {
         self.listen = other.listen.or(self.listen.take());
         self.waker = other.waker.or(self.waker.take());
         self.sleep = other.sleep.or(self.sleep);
+        self.charts = other.charts.or(self.charts.take());
         self.external_endpoint = other.external_endpoint.or(self.external_endpoint.take());
         self.expires_at = other.expires_at.or(self.expires_at);
     }

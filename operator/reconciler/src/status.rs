@@ -139,6 +139,7 @@ fn build(observed: &Observed<'_>, conditions: &[Condition], decision: &Decision)
         external_endpoint: decision.external_endpoint.clone(),
         kubeconfig_secret: exists.then(|| names.kubeconfig().name),
         workload_namespace: exists.then(|| names.id.to_string()),
+        charts: decision.charts.clone().or_else(|| Some(cluster.status.as_ref()?.charts.clone())).unwrap_or_default(),
         drain_holds: observed.drain_holds.clone(),
         sleep: decision.sleep.map(State::to_status),
         expires_at: decision.expires_at.map(Time),

@@ -5,7 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::VirtualClusterSpec;
+use crate::{VirtualCluster, VirtualClusterSpec};
 
 /// On a pool's VirtualClusters, claimed or not: the pool's name.
 pub const POOL_LABEL: &str = "sublet.dev/pool";
@@ -55,10 +55,19 @@ pub struct PoolTemplate {
 #[serde(default)]
 pub struct PoolTemplateMetadata {
     /// Keys under `sublet.dev` are refused.
-    #[schemars(extend("maxProperties" = 64))]
+    #[schemars(extend("maxProperties" = 32, "additionalProperties" = {
+        "type": "string",
+        "pattern": "^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$",
+    }, "x-kubernetes-validations" = [{
+        "rule": "self.all(key, !format.qualifiedName().validate(key).hasValue())",
+        "message": "each key is a qualified name, such as example.com/team",
+    }]))]
     pub labels: BTreeMap<String, String>,
     /// Keys under `sublet.dev` are refused.
-    #[schemars(extend("maxProperties" = 64))]
+    #[schemars(extend("maxProperties" = 32, "x-kubernetes-validations" = [{
+        "rule": "self.all(key, !format.qualifiedName().validate(key).hasValue())",
+        "message": "each key is a qualified name, such as example.com/team",
+    }]))]
     pub annotations: BTreeMap<String, String>,
 }
 
@@ -87,5 +96,21 @@ pub struct VirtualClusterPoolStatus {
 impl crate::Conditions for VirtualClusterPool {
     fn conditions(&self) -> &[Condition] {
         self.status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+}
+
+impl VirtualCluster {
+    fn is_owned_by(&self, kind: &str) -> bool {
+        self.metadata.owner_references.iter().flatten().any(|owner| owner.kind == kind)
+    }
+
+    /// Whether it waits in a pool for a claim.
+    pub fn is_spare(&self) -> bool {
+        self.is_owned_by("VirtualClusterPool")
+    }
+
+    /// Whether a pool or a claim holds it.
+    pub fn is_pooled(&self) -> bool {
+        self.is_spare() || self.is_owned_by("VirtualClusterClaim")
     }
 }

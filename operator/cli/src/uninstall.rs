@@ -8,18 +8,19 @@ const SHOWN: usize = 10;
 
 pub async fn check() -> Result<()> {
     let api = Api::infer().await?;
+    let mut stranded = Vec::new();
     // A pool would replace the tenants that are deleted, and a claim has a finalizer.
-    for resource in [VIRTUAL_CLUSTER_POOL, VIRTUAL_CLUSTER_CLAIM, VIRTUAL_CLUSTER] {
+    for resource in [VIRTUAL_CLUSTER, VIRTUAL_CLUSTER_POOL, VIRTUAL_CLUSTER_CLAIM] {
         let left = ignore_not_found(api.list(resource, "", Filter::ALL).await)?.unwrap_or_default();
         let shown: Vec<_> = left.iter().take(SHOWN).map(|object| Key::of(object).to_string()).collect();
-        ensure!(
-            left.is_empty(),
-            "an uninstall would strand {}s, {} in all: {}. Delete them and uninstall again, or keep Sublet \
-             with `helm rollback`",
-            resource.kind,
-            left.len(),
-            shown.join(", ")
-        );
+        if !left.is_empty() {
+            stranded.push(format!("{}s, {} in all: {}", resource.kind, left.len(), shown.join(", ")));
+        }
     }
+    ensure!(
+        stranded.is_empty(),
+        "an uninstall would strand {}. Delete them and uninstall again, or keep Sublet with `helm rollback`",
+        stranded.join("; and ")
+    );
     Ok(())
 }

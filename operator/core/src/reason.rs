@@ -318,6 +318,22 @@ reasons! {
         Withdrawn: "The request to restore changed before it was carried out. On `Restored`."
             => "Wait. The operator goes on with what `spec.backups.restore` says now.",
     }
+    "Pools and claims",
+    "These are reasons of `Ready` on a [pool or a claim](../tenants/pools.md). A claim that has a tenant repeats that \
+     tenant's reason." {
+        Filling: "A pool has fewer spares of its present template than it is to keep."
+            => "Wait. The message names a spare that is not ready yet, and why.",
+        SpareBroken: "A spare is Stalled, or has not become ready in 15 minutes. Also on `Stalled`."
+            => "Remove the cause that the message gives, in the pool's template or on the host. A broken spare is \
+                replaced when the template changes, when you delete it, or after an hour.",
+        TenantLimit: "The namespace has as many VirtualClusters as the class's `maxTenantsPerNamespace` allows. A \
+             claim waits for room, and a pool is `Stalled`."
+            => "Delete a claim or a VirtualCluster, make a pool smaller, or ask the host's admin to raise the limit.",
+        PoolMissing: "The pool that a claim names is not in the claim's namespace. Also on `Stalled`."
+            => "Create the pool, or create the claim again with a name from `kubectl -n <namespace> get vcpool`.",
+        TenantLost: "A claim's VirtualCluster was deleted, and a claim never gets a second one. Also on `Stalled`."
+            => "Delete the claim, and create it again for a new tenant.",
+    }
     "The VirtualCluster as a whole", "" {
         NotObserved: "`status.observedGeneration` is behind the spec. Only `sublet status` gives this reason."
             => "This passes in seconds. If it does not, no operator is running: ask the host's admin to run \

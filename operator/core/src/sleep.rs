@@ -157,7 +157,8 @@ impl State {
     pub fn advance(cluster: &VirtualCluster, signs: Signs) -> Self {
         let (state, now) = (Self::current(cluster), signs.now);
         let asked = |key| requested_at(cluster, key).filter(|time| *time <= now);
-        let schedules = parse_schedules(&cluster.spec.sleep).unwrap_or_default();
+        // Only its pool puts a spare to sleep.
+        let schedules = parse_schedules(&cluster.spec.sleep).ok().filter(|_| !cluster.is_spare()).unwrap_or_default();
         let [sleep_due, wake_due] = schedules.map(|schedule| schedule.and_then(|times| times.last_before(now)));
         let called = asked(WAKE_REQUESTED).max(wake_due).max(signs.knocked);
         let requested = asked(SLEEP_REQUESTED).filter(|time| Some(*time) > called && Some(*time) >= state.woke_at);
@@ -206,5 +207,6 @@ fn is_idle(cluster: &VirtualCluster, used: Option<Timestamp>, now: Timestamp) ->
     let watched = true_since("ControlPlaneReady").zip(true_since("SyncerReady")).map(|(api, syncer)| api.max(syncer));
     let quiet_for = watched.map(|watched| now.duration_since(watched.max(used.unwrap_or(watched))).as_secs());
     cluster.is_observed()
+        && !cluster.is_spare()
         && quiet_for.zip(cluster.spec.sleep.after_idle_seconds).is_some_and(|(quiet, limit)| quiet >= limit.into())
 }

@@ -13,7 +13,9 @@ use serde_json::{Value, json};
 use sublet_core::json::{Json, contains};
 use sublet_core::network::NAMESPACE_NAME;
 use sublet_core::pod_spec::{default, strings};
-use sublet_core::resource::{CLASS, Key, MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, VIRTUAL_CLUSTER};
+use sublet_core::resource::{
+    CLASS, Key, MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS, VIRTUAL_CLUSTER, VIRTUAL_CLUSTER_CLAIM, VIRTUAL_CLUSTER_POOL,
+};
 use sublet_core::selector::{Operator, Selector};
 use sublet_core::{names, patch};
 use sublet_crds::{DEFAULT_CLASS, VirtualClusterClass};
@@ -156,7 +158,8 @@ impl Webhooks<'_> {
             failure_policy: Some("Fail".into()),
             ..self.webhook("host-names", "claim", rule(&groups, "*", &routed, &writes))
         };
-        let specs = rule(&[CLASS.group()], "*", &[VIRTUAL_CLUSTER.plural, CLASS.plural], &writes);
+        let kinds = [VIRTUAL_CLUSTER, CLASS, VIRTUAL_CLUSTER_POOL, VIRTUAL_CLUSTER_CLAIM].map(|kind| kind.plural);
+        let specs = rule(&[CLASS.group()], "*", &kinds, &writes);
         let evictions = self.on_evictions("evictions", "evict", &workload_namespaces(), None);
         let mut webhooks = vec![evictions, self.webhook("specs", "validate", specs), hostnames, self.volumes()];
         let clusters = self.store.keys(VIRTUAL_CLUSTER);

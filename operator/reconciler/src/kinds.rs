@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sublet_core::json::{Json, UNREADABLE};
 use sublet_core::resource::{self, Address, Key, Resource};
-use sublet_crds::{VirtualCluster, VirtualClusterBackup, VirtualClusterClass};
+use sublet_crds::{VirtualCluster, VirtualClusterBackup, VirtualClusterClaim, VirtualClusterClass, VirtualClusterPool};
 
 pub trait Kind: kube::Resource<DynamicType = ()> + Clone + DeserializeOwned + Serialize {
     const RESOURCE: Resource;
@@ -89,7 +89,8 @@ kinds! {
         NetworkPolicy = NETWORK_POLICY, Node = NODE, PersistentVolumeClaim = PVC, Pod = POD, PodDisruptionBudget = PDB,
         PriorityClass = PRIORITY_CLASS, ResourceQuota = QUOTA, Role = ROLE, RoleBinding = ROLE_BINDING, Secret = SECRET,
         Service = SERVICE, ServiceAccount = SERVICE_ACCOUNT, ServiceCIDR = SERVICE_CIDR, StatefulSet = STATEFUL_SET;
-    own: VirtualCluster = VIRTUAL_CLUSTER, VirtualClusterBackup = BACKUP, VirtualClusterClass = CLASS;
+    own: VirtualCluster = VIRTUAL_CLUSTER, VirtualClusterBackup = BACKUP, VirtualClusterClass = CLASS,
+        VirtualClusterClaim = VIRTUAL_CLUSTER_CLAIM, VirtualClusterPool = VIRTUAL_CLUSTER_POOL;
     read: Event = EVENT, PersistentVolume = PV, StorageClass = STORAGE_CLASS;
 }
 

@@ -25,6 +25,7 @@ mod options;
 mod pki;
 mod plan;
 mod pods;
+mod pools;
 mod records;
 mod resolve;
 mod resources;

@@ -16,6 +16,7 @@ use sublet_runtime::metrics::{self, IntCounterVec, IntGaugeVec};
 
 use crate::condition::{self, ANNOTATIONS_HONORED, STALLED};
 use crate::kinds::Kind;
+use crate::pools;
 use crate::resolve::backups::in_force;
 use crate::store::Store;
 
@@ -75,6 +76,7 @@ impl Drop for Published {
         for gauge in [&DEPTH, &READY, &DROPPED, &AT_RISK, &SUCCEEDED, &FAILED, &OVERDUE, &REQUIRED] {
             gauge.reset();
         }
+        pools::metrics::reset();
     }
 }
 
@@ -89,6 +91,7 @@ pub async fn run(store: &Store) {
 
 fn publish(store: &Store) -> Published {
     metrics::set(&DEPTH, &[], store.indexes.queue.depth());
+    pools::metrics::publish(store);
     let mut backups = HashMap::<Key, Vec<Backup>>::new();
     for backup in store.list::<Backup>("") {
         backups.entry(Key::new(&backup.key().namespace, &backup.spec.cluster_name)).or_default().push(backup);

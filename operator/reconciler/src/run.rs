@@ -1,7 +1,8 @@
 //! The operator's process.
 //!
 //! The watches, the webhooks and the Lease have the main thread. Reconciles have another, with connections of their
-//! own, so that however many there are, no eviction and no renewal waits behind one.
+//! own, so that however many there are, no eviction and no renewal waits behind one. Pools and claims have a third, so
+//! that no claim does.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -30,7 +31,7 @@ use crate::statistics::Statistics;
 use crate::store::{Store, WorkItem};
 use crate::versions::minor;
 use crate::webhooks::{self, Webhooks};
-use crate::{drains, install, metrics, node_labels};
+use crate::{drains, install, metrics, node_labels, pools};
 
 const WORKERS: usize = 8;
 /// The resync period of host-wide work.
@@ -40,12 +41,14 @@ const VERSION_PERIOD: Duration = Duration::from_mins(1);
 /// Runs until the process is told to stop.
 pub async fn run(process: &Process, install: Install) -> anyhow::Result<()> {
     let reconciles = Builder::new_multi_thread().worker_threads(1).thread_name("reconciles").enable_all().build()?;
-    let result = Box::pin(serve(process, Arc::new(Store::new(install)), reconciles.handle())).await;
+    let claims = Builder::new_multi_thread().worker_threads(1).thread_name("pools").enable_all().build()?;
+    let result = Box::pin(serve(process, Arc::new(Store::new(install)), reconciles.handle(), claims.handle())).await;
+    claims.shutdown_background();
     reconciles.shutdown_background();
     result
 }
 
-async fn serve(process: &Process, store: Arc<Store>, reconciles: &Handle) -> anyhow::Result<()> {
+async fn serve(process: &Process, store: Arc<Store>, reconciles: &Handle, claims: &Handle) -> anyhow::Result<()> {
     let (api, leaders_api) = (Api::infer().await?, reconciles.spawn(Api::infer()).await??);
     let served = ignore_not_found(api.get_path(&format!("{}?limit=1", VIRTUAL_CLUSTER.path(""))).await)?;
     served.context("the VirtualCluster CRD is not installed")?;
@@ -55,10 +58,12 @@ async fn serve(process: &Process, store: Arc<Store>, reconciles: &Handle) -> any
     store.own_ca.get_or_init(|| identity.0.get("ca.crt").to_owned());
     let statistics = Arc::new(Statistics::new(leaders_api.clone(), store.clone(), reconciles.clone()));
     read_host_version(&api, &store).await.context("cannot read the host's version")?;
+    let for_claims = Applier::new(claims.spawn(Api::infer()).await??, store.clone());
 
     let term = || async {
+        let binding = AbortOnDropHandle::new(claims.spawn(pools::run(for_claims.clone())));
         let work = AbortOnDropHandle::new(reconciles.spawn(lead(leaders_api.clone(), store.clone(), identity.clone())));
-        tokio::select! { _ = work => {}, () = metrics::run(&store) => {} }
+        tokio::select! { _ = work => {}, _ = binding => {}, () = metrics::run(&store) => {} }
     };
     let answer_and_lead = async {
         store.synced().await;

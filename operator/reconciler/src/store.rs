@@ -40,6 +40,8 @@ pub enum WorkItem {
 #[derive(Default)]
 pub struct Indexes {
     pub queue: Queue<WorkItem>,
+    /// The namespaces whose pools and claims are to be reconciled.
+    pub pools: Queue<String>,
     /// A standby queues nothing, or it would remember every tenant that it has ever seen.
     is_leading: AtomicBool,
     /// The objects that say they are a tenant's, so that a reconcile reads only its own.
@@ -75,8 +77,20 @@ impl Indexes {
         }
     }
 
+    fn enqueue_pools(&self, namespace: &str) {
+        if self.is_leading.load(Ordering::SeqCst) {
+            self.pools.add(namespace.to_owned(), 0);
+        }
+    }
+
     fn update(&self, resource: Resource, object: &Value, exists: bool) {
+        if resource == resource::VIRTUAL_CLUSTER
+            || resource == resource::SECRET && object.name().ends_with("-kubeconfig")
+        {
+            self.enqueue_pools(object.namespace());
+        }
         match resource {
+            resource::VIRTUAL_CLUSTER_CLAIM | resource::VIRTUAL_CLUSTER_POOL => self.enqueue_pools(object.namespace()),
             resource::VIRTUAL_CLUSTER => {
                 self.enqueue(WorkItem::Cluster(Key::of(object)), 0);
                 self.enqueue(WorkItem::Install, 0);
@@ -122,14 +136,24 @@ fn trim_crd(crd: &mut Value) {
 }
 
 fn cache(resource: Resource, indexes: Arc<Indexes>) -> Cache {
-    use resource::{BACKUP, CLASS, NAMESPACE, PRIORITY_CLASS, SERVICE_CIDR, VIRTUAL_CLUSTER};
+    use resource::{
+        BACKUP, CLASS, NAMESPACE, PRIORITY_CLASS, SERVICE_CIDR, VIRTUAL_CLUSTER, VIRTUAL_CLUSTER_CLAIM,
+        VIRTUAL_CLUSTER_POOL,
+    };
     let listener = Box::new(move |notice: Notice<'_>| match notice {
         Notice::Changed(object) => indexes.update(resource, object, true),
         Notice::Removed(object) => indexes.update(resource, object, false),
         Notice::Listed => {}
     });
     let (labels, keep) = match resource {
-        BACKUP | CLASS | NAMESPACE | PRIORITY_CLASS | SERVICE_CIDR | VIRTUAL_CLUSTER => ("", Keep::Whole),
+        BACKUP
+        | CLASS
+        | NAMESPACE
+        | PRIORITY_CLASS
+        | SERVICE_CIDR
+        | VIRTUAL_CLUSTER
+        | VIRTUAL_CLUSTER_CLAIM
+        | VIRTUAL_CLUSTER_POOL => ("", Keep::Whole),
         resource::NODE => ("", Keep::Trimmed(trim_node)),
         resource::DEFINITION => ("", Keep::Trimmed(trim_crd)),
         resource::PDB => (names::TENANT, Keep::Whole),
@@ -165,6 +189,12 @@ impl Store {
         self.enqueue(WorkItem::Install, 0);
         for key in self.keys(resource::VIRTUAL_CLUSTER).into_iter().chain(with_objects) {
             self.enqueue(WorkItem::Cluster(key), 1);
+        }
+        for key in [resource::VIRTUAL_CLUSTER_CLAIM, resource::VIRTUAL_CLUSTER_POOL]
+            .into_iter()
+            .flat_map(|kind| self.keys(kind))
+        {
+            self.indexes.enqueue_pools(&key.namespace);
         }
         self.enqueue(WorkItem::NodeLabels, 2);
         Leading(self)

@@ -42,6 +42,7 @@ mod own_nodes;
 mod own_volumes;
 mod packaging;
 mod plugins;
+mod pools;
 mod preemption;
 mod programs;
 mod real_hosts;

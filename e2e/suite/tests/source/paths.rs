@@ -50,7 +50,8 @@ fn definitions() -> Value {
         resource::v1::DeviceClass, resource::v1::ResourceClaim, resource::v1::ResourceSlice,
         scheduling::v1beta1::PodGroup,
         storage::v1::StorageClass, CustomResourceDefinition, DeleteOptions, Status, sublet_crds::VirtualCluster,
-        sublet_crds::VirtualClusterBackup, sublet_crds::VirtualClusterClass
+        sublet_crds::VirtualClusterBackup, sublet_crds::VirtualClusterClaim, sublet_crds::VirtualClusterPool,
+        sublet_crds::VirtualClusterClass
     );
     generator.take_definitions(true).into()
 }

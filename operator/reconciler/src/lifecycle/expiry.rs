@@ -19,8 +19,9 @@ fn end(observed: &Observed<'_>) -> Option<(Timestamp, bool)> {
     let (cluster, class) = (&observed.cluster, &observed.admitting_class.ttl);
     let after = |seconds: u32| cluster.created()?.checked_add(Duration::from_secs(seconds.into())).ok();
     // The field that could not be read may be a longer life.
-    let default =
-        class.default_seconds.filter(|_| cluster.spec.ttl_seconds.is_none() && observed.invalid_spec.is_none());
+    let has_own = cluster.spec.ttl_seconds.is_some() || observed.invalid_spec.is_some();
+    // For a pool's tenant, the claim applies the default, from its own creation.
+    let default = class.default_seconds.filter(|_| !has_own && !cluster.is_pooled());
     let announced = cluster.status.as_ref().and_then(|status| Some(status.expires_at.as_ref()?.0));
     let has_run = cluster.running_version().is_some();
     let earliest = has_run.then(|| announced.unwrap_or(Timestamp::MAX).min(observed.now + NOTICE));

@@ -38,3 +38,23 @@ async fn a_tenant_that_would_lose_its_objects_stays_awake() {
     host.step().await;
     assert_eq!(host.replicas(), [1, 1]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_spare_neither_idles_nor_expires_by_default_and_its_idle_time_starts_at_the_claim() {
+    let owned_by = |kind: &str| {
+        let owner = json!({"apiVersion": "sublet.dev/v1alpha1", "kind": kind, "name": "ci", "uid": "1"});
+        json!({"metadata": {"ownerReferences": [owner]}})
+    };
+    let mut host = Host::new(json!({"sleep": {"afterIdleSeconds": 60}}), json!({"ttl": {"defaultSeconds": 60}}));
+    host.api.put(&host.address(), owned_by("VirtualClusterPool"));
+    host.run_until("Ready", "Ready").await;
+    host.now += std::time::Duration::from_hours(1);
+    host.step().await;
+    assert_eq!((host.reason("Asleep").as_str(), host.cluster().has("status.expiresAt")), ("Awake", false));
+
+    host.api.put(&host.address(), owned_by("VirtualClusterClaim"));
+    host.annotate(WAKE_REQUESTED, &host.now.to_string());
+    host.step().await;
+    assert_eq!(host.reason("Asleep"), "Awake");
+    host.run_until("Asleep", "Idle").await;
+}

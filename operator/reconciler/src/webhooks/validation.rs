@@ -10,14 +10,18 @@ use kube::core::admission::AdmissionRequest;
 use serde_json::{Value, json};
 use sublet_core::quantity::exceeds;
 use sublet_core::reason::Reason;
-use sublet_core::resource::{CLASS, NAMESPACE};
+use sublet_core::resource::{CLASS, Key, NAMESPACE, VIRTUAL_CLUSTER_CLAIM, VIRTUAL_CLUSTER_POOL};
 use sublet_core::schedule::Schedule;
 use sublet_core::sleep::parse_schedules;
-use sublet_crds::{Selector, VirtualCluster, VirtualClusterClass, VirtualClusterClassSpec, VirtualClusterSpec};
+use sublet_crds::{
+    Selector, VirtualCluster, VirtualClusterClaim, VirtualClusterClass, VirtualClusterClassSpec, VirtualClusterPool,
+    VirtualClusterSpec,
+};
 use sublet_runtime::admission::Verdict;
 use sublet_runtime::api::Api;
 
 use crate::kinds::{Kind, parse_leniently};
+use crate::pools::template;
 use crate::records::RestoreRequest;
 use crate::resolve::{allowed, backups, parse_selector};
 use crate::resources::stateful_set::requested_size;
@@ -37,6 +41,10 @@ pub fn judge_hostnames(store: &Store, request: &AdmissionRequest<DynamicObject>)
 pub async fn judge_spec(store: &Store, api: &Api, request: AdmissionRequest<DynamicObject>) -> Verdict {
     let checked = if request.kind.kind == CLASS.kind {
         typed(&request).and_then(|(class, old)| check_class(&class, old.as_ref()))
+    } else if request.kind.kind == VIRTUAL_CLUSTER_POOL.kind {
+        Box::pin(judge_pool(store, api, &request)).await
+    } else if request.kind.kind == VIRTUAL_CLUSTER_CLAIM.kind {
+        typed(&request).and_then(|(claim, old)| check_claim(store, &claim, old.as_ref()))
     } else {
         Box::pin(judge_cluster(store, api, &request)).await
     };
@@ -49,6 +57,33 @@ async fn judge_cluster(store: &Store, api: &Api, request: &AdmissionRequest<Dyna
     old.as_ref().map_or(Ok(()), |old| check_restore(&cluster, old))?;
     old.as_ref().map_or(Ok(()), |old| check_size(store, &cluster, &old.spec))?;
     check_bounds(store, api, &cluster, old.as_ref().map(|old| &old.spec)).await
+}
+
+/// A template is judged as a new VirtualCluster would be, and a pool whose template has become invalid can shrink.
+async fn judge_pool(store: &Store, api: &Api, request: &AdmissionRequest<DynamicObject>) -> Result<(), String> {
+    let (pool, old) = typed::<VirtualClusterPool>(request)?;
+    if old.is_some_and(|old| old.spec.template == pool.spec.template && old.spec.asleep >= pool.spec.asleep) {
+        return Ok(());
+    }
+    template::check(&pool.spec)?;
+    let mut cluster = VirtualCluster::new(&template::tenant_name(&pool, ""), pool.spec.template.spec.clone());
+    cluster.metadata.namespace = pool.metadata.namespace;
+    let in_template = |why: String| format!("spec.template: {why}");
+    check_cluster(&cluster, &VirtualCluster::default()).map_err(in_template)?;
+    check_bounds(store, api, &cluster, None).await.map_err(in_template)
+}
+
+/// The pool may be applied later. The class's limit then still holds, and shows in `status.expiresAt`.
+fn check_claim(store: &Store, claim: &VirtualClusterClaim, old: Option<&VirtualClusterClaim>) -> Result<(), String> {
+    let excess = || {
+        let asked = claim.spec.ttl_seconds.filter(|_| old.is_none_or(|old| old.spec != claim.spec))?;
+        let pool = store.get::<VirtualClusterPool>(&Key::new(&claim.key().namespace, &claim.spec.pool_name))?;
+        let name = pool.spec.template.spec.class_name();
+        let class = store.get::<VirtualClusterClass>(&Key::new("", name))?;
+        let spec = VirtualClusterSpec { ttl_seconds: Some(asked), ..VirtualClusterSpec::default() };
+        Some(format!("the class {name} does not allow {}", allowed::excess_ttl(&class.spec, &spec)?))
+    };
+    excess().map_or(Ok(()), Err)
 }
 
 /// The object and the one that it replaces.
@@ -80,7 +115,7 @@ fn check_class(class: &VirtualClusterClass, old: Option<&VirtualClusterClass>) -
         [&spec.backups, &old.backups].map(|one| [one.schedule.as_deref(), one.time_zone.as_deref()]);
     check_schedule(schedule, earlier)?;
     if spec.workloads.host_volumes != old.workloads.host_volumes {
-        let sample = sublet_core::resource::Key::new("namespace", "name");
+        let sample = Key::new("namespace", "name");
         sublet_core::volumes::offer(spec, &sample).map_err(|error| error.to_string())?;
     }
     backups::check_volumes(spec.backups.volumes.as_ref().filter(|_| spec.backups.volumes != old.backups.volumes))?;

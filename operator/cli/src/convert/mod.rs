@@ -1,6 +1,7 @@
 //! `sublet convert`: from vcluster's settings to a VirtualCluster and its class.
 
 mod access;
+mod charts;
 mod day_two;
 mod rules;
 mod sharing;
@@ -42,6 +43,8 @@ pub struct Converted {
     pub class: Value,
     /// What is to be kept applied in the tenant.
     manifests: Option<String>,
+    /// The charts' files of values.
+    values: serde_json::Map<String, Value>,
     /// Each setting that has no equivalent or needs more work, and a hint. Never its value, which may be a password.
     pub unmatched: Vec<(String, &'static str)>,
 }
@@ -79,7 +82,8 @@ impl Converted {
     pub fn of(key: Key, mut settings: Value) -> Self {
         // vcluster shows only the nodes that are in use, unless it is told otherwise.
         let cluster = json!({"nodes": {"show": "InUse"}});
-        let mut converted = Self { key, cluster, class: json!({}), manifests: None, unmatched: Vec::new() };
+        let (manifests, values, unmatched) = Default::default();
+        let mut converted = Self { key, cluster, class: json!({}), manifests, values, unmatched };
         rules::before(&mut settings, &mut converted);
         for (name, value) in settings.entries("") {
             converted.take(name, value);
@@ -124,6 +128,10 @@ impl Converted {
         format!("{}-bootstrap", self.key.name)
     }
 
+    fn values_name(&self) -> String {
+        format!("{}-values", self.key.name)
+    }
+
     fn check(&self) -> Result<(), &'static str> {
         let fits = serde_json::from_value::<VirtualClusterSpec>(self.cluster.clone()).is_ok()
             && serde_json::from_value::<VirtualClusterClassSpec>(self.class.clone()).is_ok();
@@ -143,7 +151,11 @@ impl Converted {
             let fields = json!({"metadata": metadata, "stringData": {"manifests.yaml": manifests}});
             SECRET.at(namespace, &self.bootstrap_name()).object(fields)
         });
-        [class, cluster].into_iter().chain(source).collect()
+        let values = (!self.values.is_empty()).then(|| {
+            let fields = json!({"metadata": {"labels": {BOOTSTRAP: "true"}}, "stringData": self.values});
+            SECRET.at(namespace, &self.values_name()).object(fields)
+        });
+        [class, cluster].into_iter().chain(source).chain(values).collect()
     }
 }
 

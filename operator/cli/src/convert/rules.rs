@@ -118,7 +118,7 @@ pub const RULES: &[(&str, Rule)] = &[
     ("controlPlane.tlsRoute", With(access::tls_route)),
     ("deletion.auto", Hint("ttlSeconds deletes a tenant, counting from its creation")),
     ("deletion.prevent", Cluster("deletionProtection")),
-    ("experimental.deploy.vcluster.helm", RENDER),
+    ("experimental.deploy.vcluster.helm", With(super::charts::releases)),
     ("experimental.deploy.vcluster.manifests", With(sharing::manifests)),
     ("experimental.deploy.vcluster.manifestsTemplate", RENDER),
     ("exportKubeConfig", Hint("the Secret is NAME-kubeconfig; see `sublet kubeconfig`")),

@@ -242,6 +242,25 @@ fn manifests_come_in_a_secret_that_the_spec_names() {
 }
 
 #[test]
+fn helm_releases_become_charts_unless_one_has_a_setting_that_would_be_lost() {
+    let with = |more: &str| {
+        let chart = format!("{{name: db, repo: 'oci://a.test', version: 1.2.3, {more}}}");
+        let release = format!("{{chart: {chart}, release: {{namespace: data}}, timeout: 2m, values: 'a: 1'}}");
+        convert(&format!("experimental: {{deploy: {{vcluster: {{helm: [{release}]}}}}}}"))
+    };
+    let objects = with("insecure: false").objects();
+    let chart = json!({
+        "name": "db", "namespace": "data", "repository": "oci://a.test", "chart": "db", "version": "1.2.3",
+        "timeoutSeconds": 120, "valuesFrom": [{"kind": "Secret", "name": objects[2].name(), "key": "db.yaml"}],
+    });
+    assert_eq!(objects[1]["spec"]["bootstrap"]["charts"], json!([chart]));
+    assert_eq!(objects[2]["stringData"]["db.yaml"], "a: 1");
+    let refused = with("password: sesame");
+    assert!(!refused.cluster.has("bootstrap") && refused.objects().len() == 2);
+    assert!(refused.unmatched.iter().any(|(path, _)| path == "experimental.deploy.vcluster.helm"));
+}
+
+#[test]
 fn every_rule_names_a_field_that_exists() {
     let [cluster, class] = ["VirtualCluster", "VirtualClusterClass"].map(|kind| {
         let definition = sublet_crds::definitions().into_iter().find(|found| found.text("spec.names.kind") == kind);

@@ -26,7 +26,7 @@ data:
       return health("Healthy", ready)
     end
     -- These do not count against Ready. The first attempts to apply may fail, while a CRD comes into service.
-    local passing = {AddressPending = true, BootstrapPending = true, ApplyFailed = true}
+    local passing = {AddressPending = true, BootstrapPending = true, ApplyFailed = true, ChartInstalling = true}
     for _, kind in ipairs({"Exposed", "ArgoCDRegistered", "Bootstrapped"}) do
       local condition = conditions[kind]
       if condition ~= nil and condition.status ~= "True" then

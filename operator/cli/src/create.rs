@@ -8,12 +8,14 @@ use serde_json::{Value, json};
 use sublet_core::json::{Json, without_nulls};
 use sublet_core::reason::Reason;
 use sublet_core::resource::{NAMESPACE, VIRTUAL_CLUSTER};
+use sublet_crds::BOOTSTRAPPED;
 
 use crate::host::{Flags, Host, explained};
 use crate::wait::{self, Step, Timeout};
 use crate::{advice, output, status};
 
-const BOOTSTRAPPED: &str = "Bootstrapped";
+/// A repository may fail once or twice, and a chart that fails this often needs a person.
+const ATTEMPTS: i64 = 3;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -107,20 +109,20 @@ async fn post(host: &Host, cluster: &Value, query: &str) -> Result<Value> {
     host.api.call(Method::POST, &path, "application/json", cluster).await.map_err(explained)
 }
 
-/// Ready, and with its manifests. Their first failures are usual: a new CRD takes a moment to be served.
+/// Ready, and with its manifests and charts. Their first failures are usual: a new CRD takes a moment to be served.
 fn usable(cluster: &Value) -> Result<Step> {
     let step = wait::ready(cluster)?;
-    if step != Step::Done
-        || cluster.items("spec.bootstrap.sources").is_empty()
-        || cluster.is_condition_true(BOOTSTRAPPED)
-    {
+    // The condition is there from the start if the spec or the class has anything to install.
+    if step != Step::Done || cluster.condition(BOOTSTRAPPED).is_none() || cluster.is_condition_true(BOOTSTRAPPED) {
         return Ok(step);
     }
     let reason = cluster.condition(BOOTSTRAPPED).map_or("", |condition| condition.text("reason"));
     let cause = wait::cause(cluster, BOOTSTRAPPED);
-    if matches!(Reason::parse(reason), Some(Reason::SourceMissing | Reason::InvalidManifest)) {
+    let is_unreadable =
+        matches!(Reason::parse(reason), Some(Reason::SourceMissing | Reason::InvalidManifest | Reason::InvalidChart));
+    if is_unreadable || cluster.items("status.charts").iter().any(|chart| chart.int("failures") >= Some(ATTEMPTS)) {
         let advice = advice::on(cluster, reason).unwrap_or_default();
-        bail!("the tenant runs, but without its manifests: {cause}\n{advice}");
+        bail!("the tenant runs, but without all its manifests and charts: {cause}\n{advice}");
     }
     Ok(Step::Waiting(cause))
 }
@@ -192,6 +194,17 @@ mod tests {
             assert_eq!(step("False", passing), Some(Step::Waiting(passing.into())));
         }
         assert_eq!([step("False", "SourceMissing"), step("False", "InvalidManifest")], [None, None]);
+    }
+
+    #[test]
+    fn create_waits_for_the_classs_chart_and_names_it_once_it_keeps_failing() {
+        let mut cluster = ready_tenant([BOOTSTRAPPED, "False", "ChartFailed"]);
+        cluster.unset("spec");
+        cluster["status"]["conditions"][1]["message"] = json!("the release a/b could not be installed: 404");
+        cluster.set("status.charts", json!([{"name": "b", "failures": 2}]));
+        assert!(matches!(usable(&cluster), Ok(Step::Waiting(_))));
+        cluster.set("status.charts", json!([{"name": "b", "failures": 3}]));
+        assert!(usable(&cluster).unwrap_err().to_string().contains("a/b could not be installed: 404"));
     }
 
     #[test]

@@ -243,7 +243,7 @@ reasons! {
             => "Wait. If it lasts, read the Events in `kubectl -n <namespace> describe service <name>`.",
         RouteRejected: "The host's Gateway or router refuses the API's route. On `Exposed`."
             => "Ask the host's admin to admit routes from this namespace for the class's domain.",
-        BootstrapPending: "The manifests of this spec have not been applied yet. On `Bootstrapped`."
+        BootstrapPending: "The manifests and charts of this spec have not been applied yet. On `Bootstrapped`."
             => "Wait until the tenant is Ready, or wake it if it sleeps.",
         SourceMissing: "A source of `spec.bootstrap` does not exist or is not offered for it, or the host's \
              object of an import does not exist or is a headless Service. On `Bootstrapped`, \
@@ -254,6 +254,14 @@ reasons! {
             => "Correct or remove the entry that the message names.",
         ApplyFailed: "The tenant refused some of the manifests, or did not answer. On `Bootstrapped`."
             => "If it lasts, try the file in the tenant with `kubectl apply --server-side --dry-run=server`.",
+        ChartInstalling: "Helm is installing, upgrading or uninstalling a release. On `Bootstrapped`."
+            => "Wait. Helm gives up after the chart's `timeoutSeconds`, and `status.charts` shows each release.",
+        ChartFailed: "Helm has failed, and is run again with back-off. The charts after this one wait. On \
+             `Bootstrapped`."
+            => "Correct what Helm's error names. A change to the chart's entry is tried at once.",
+        InvalidChart: "A chart's ConfigMap, Secret or values cannot be used, or the class has a release of its name. \
+             On `Bootstrapped`."
+            => "Correct the object or the entry of `bootstrap.charts` that the message names.",
     }
     "Sharing and plugins", "" {
         DefinitionMissing: "The host does not serve a shared custom resource. On `SharingReady`."

@@ -2,6 +2,7 @@
 
 mod apply;
 mod backends;
+mod charts;
 mod condition;
 mod control_plane;
 mod controller;

@@ -12,6 +12,7 @@ pub const WORKLOADS: &str = "workloads";
 pub const PLUGIN: &str = "plugin";
 pub const BACKUP: &str = "backup";
 pub const VOLUMES: &str = "volumes";
+pub const HELM: &str = "helm";
 pub const SHARING: &str = "sharing";
 pub const ARGOCD: &str = "argocd";
 pub const LOGS: &str = "logs";
@@ -32,6 +33,9 @@ pub const INPUTS: &str = "sublet.dev/inputs";
 pub const WAKE_SLICES: &str = "endpointslice.kubernetes.io/managed-by=sleep.sublet.dev";
 /// The NetworkPolicy in a workload namespace that lets the operator pass on the requests that it has held.
 pub const WAKE_POLICY: &str = "sublet-wake";
+
+/// A separate user in the tenant: the syncer's is exempt from admission, and the admin's requests keep it awake.
+pub const BOOTSTRAP_USER: &str = "system:sublet:bootstrap";
 
 pub const ETCD_CLIENT_PORT: u16 = 2379;
 pub const ETCD_PEER_PORT: u16 = 2380;

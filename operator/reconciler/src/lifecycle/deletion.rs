@@ -18,7 +18,11 @@ use crate::write::Write;
 /// Stops the tenant's background tasks and listener, and reverts its changes to host nodes.
 fn wind_down(observed: &Observed<'_>) -> Decision {
     let cancel = vec![TaskKind::Etcd, TaskKind::Bootstrap];
-    Decision { cancel, listen: Some(Listen::Close(None)), is_busy: true, ..write_back::carry(observed, None) }
+    let mut decision =
+        Decision { cancel, listen: Some(Listen::Close(None)), is_busy: true, ..write_back::carry(observed, None) };
+    // A retained workload namespace must not keep their credentials.
+    super::helm::stop(&mut decision, observed);
+    decision
 }
 
 /// Lets a workload namespace go that was deleted under a live tenant. An error says that it has not gone yet.

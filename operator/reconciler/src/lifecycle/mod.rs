@@ -15,6 +15,7 @@ pub mod expiry;
 mod expose;
 pub mod external_etcd;
 pub mod finalizer;
+mod helm;
 mod hostnames;
 mod logs;
 mod lost_cas;

@@ -51,6 +51,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     let (mut put_off_by, mut has_stopped) = (None, cluster.is_condition_true(ASLEEP));
     // A restore wakes no tenant, since it would only have to stop it again.
     let work = need.or_else(|| is_restoring(cluster).then(|| "a restore is under way".to_owned()));
+    let work = work.or_else(|| super::bootstrap::under_way(observed));
     if work.is_some() && state.is_resting() && !before.is_resting() {
         (state, put_off_by) = (before, work);
     } else if state.is_resting() && !has_stopped {

@@ -10,6 +10,7 @@ pub mod containers;
 pub mod desired;
 pub mod expose;
 mod first_release;
+pub mod helm;
 pub mod inputs;
 mod issuer;
 pub mod network_policies;

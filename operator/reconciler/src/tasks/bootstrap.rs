@@ -1,67 +1,66 @@
-//! Reads a tenant's bootstrap sources from the host, and applies what is in them.
+//! Applies the bootstrap manifests of a tenant and of its class, and surveys their charts.
 
-use std::collections::HashMap;
-use std::fmt::Display;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
 use jiff::Timestamp;
 use serde_json::Value;
-use sublet_core::json::Json;
-use sublet_core::names::BOOTSTRAP;
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 use sublet_core::resource::Address;
 use sublet_runtime::api::{self, Api, Error, ignore_not_found};
 
+use super::charts::Charts;
 use super::manifests::{Bundle, Manifest};
+use super::sources::{failed, offered};
 use crate::apply::Applier;
+use crate::charts::Survey;
+use crate::names::BOOTSTRAP_USER;
 use crate::pki::{Keys, Leaf};
 use crate::rotation::trusted;
 use crate::tenant_client::Connect;
 
-/// A separate user: the syncer's is exempt from admission, and the admin's requests keep the tenant awake.
-const USER: &str = "system:sublet:bootstrap";
 const DEADLINE: Duration = Duration::from_mins(2);
 const REQUEST_DEADLINE: Duration = Duration::from_secs(15);
 const REPLY_LIMIT: usize = 4 << 20;
 
 pub struct Bootstrap {
+    /// The class's sources.
+    pub imposed: Vec<Address>,
     pub sources: Vec<Address>,
+    pub charts: Charts,
     pub cas: Keys,
     /// The URL of the tenant's API.
     pub url: String,
 }
 
-fn failed(why: &dyn Display) -> Problem {
-    Reason::ApplyFailed.because(why.to_string())
+/// One pass over the manifests.
+struct Pass<'a> {
+    host: &'a Applier,
+    tenant: Api,
+    /// A plural and a scope, by version and kind.
+    served: HashMap<(String, String), (String, bool)>,
+    /// The objects of the class's sources.
+    imposed: BTreeSet<[String; 4]>,
+    count: usize,
+    refusals: Vec<String>,
 }
 
 impl Bootstrap {
-    pub(super) async fn run(self, host: &Applier, connect: &Connect) -> Result<(), Problem> {
+    pub(super) async fn run(
+        self,
+        host: &Applier,
+        connect: &Connect,
+        survey: &mut Option<Arc<Survey>>,
+    ) -> Result<(), Problem> {
         let late = |_| failed(&format!("the manifests were not all applied within {DEADLINE:?}"));
-        tokio::time::timeout(DEADLINE, self.apply_all(host, connect)).await.map_err(late)?
-    }
-
-    async fn read(&self, host: &Applier) -> Result<Vec<Manifest>, Problem> {
-        let mut bundle = Bundle::default();
-        for address in &self.sources {
-            let source = host.get(address).await.map_err(|error| failed(&error))?;
-            // One answer for both, so that it does not tell which Secrets exist.
-            let Some(source) = source.filter(|source| source.label(BOOTSTRAP) == Some("true")) else {
-                return Err(
-                    Reason::SourceMissing.because(format!("there is no {address} with the label {BOOTSTRAP}=true"))
-                );
-            };
-            // A megabyte of YAML would hold up every reconcile.
-            let parsed = tokio::task::spawn_blocking(move || bundle.with(&source)).await;
-            bundle = parsed.map_err(|error| failed(&error))?.map_err(|why| Reason::InvalidManifest.because(why))?;
-        }
-        Ok(bundle.in_order())
+        tokio::time::timeout(DEADLINE, self.in_order(host, connect, survey)).await.map_err(late)?
     }
 
     fn connect(&self, connect: &Connect) -> Result<Api, Problem> {
-        let leaf = Leaf::client("tls", "ca", USER, Some("system:masters"));
+        let leaf = Leaf::client("tls", "ca", BOOTSTRAP_USER, Some("system:masters"));
         let mut keys = Keys::default();
         let issued = keys.issue(&leaf, &self.cas, &Keys::default(), Timestamp::now(), Duration::from_hours(1));
         issued.map_err(|error| failed(&error))?;
@@ -71,13 +70,45 @@ impl Bootstrap {
         Ok(api.with_limits(REQUEST_DEADLINE, REPLY_LIMIT))
     }
 
-    async fn apply_all(&self, host: &Applier, connect: &Connect) -> Result<(), Problem> {
-        let manifests = self.read(host).await?;
-        let (api, mut served, mut failures) = (self.connect(connect)?, HashMap::new(), Vec::new());
-        for manifest in &manifests {
-            let why = match apply(&api, &mut served, manifest).await {
-                Ok(true) => continue,
-                Ok(false) => format!("the tenant does not serve this kind in {}", manifest.api_version),
+    /// An object that the tenant refuses holds up no chart, since a chart may bring its CRD or its namespace.
+    async fn in_order(
+        &self,
+        host: &Applier,
+        connect: &Connect,
+        result: &mut Option<Arc<Survey>>,
+    ) -> Result<(), Problem> {
+        let (served, imposed, refusals) = Default::default();
+        let mut pass = Pass { host, tenant: self.connect(connect)?, served, imposed, count: 0, refusals };
+        pass.apply_all(&self.imposed, true).await?;
+        let (mut survey, mut obstacle) = self.charts.survey(host, &pass.tenant).await?;
+        if !survey.waits_for_class()
+            && let Err(problem) = pass.apply_all(&self.sources, false).await
+        {
+            (survey.next, obstacle) = (None, Some(problem));
+        }
+        *result = Some(Arc::new(survey));
+        obstacle.or_else(|| pass.problem()).map_or(Ok(()), Err)
+    }
+}
+
+impl Pass<'_> {
+    async fn read(&self, sources: &[Address]) -> Result<Vec<Manifest>, Problem> {
+        let mut bundle = Bundle::default();
+        for address in sources {
+            let source = offered(self.host, address).await?;
+            // A megabyte of YAML would hold up every reconcile.
+            let parsed = tokio::task::spawn_blocking(move || bundle.with(&source)).await;
+            bundle = parsed.map_err(|error| failed(&error))?.map_err(|why| Reason::InvalidManifest.because(why))?;
+        }
+        Ok(bundle.in_order())
+    }
+
+    async fn apply_all(&mut self, sources: &[Address], from_class: bool) -> Result<(), Problem> {
+        for manifest in &self.read(sources).await? {
+            self.count += 1;
+            let why = match self.apply(manifest, from_class).await {
+                Ok(None) => continue,
+                Ok(Some(why)) => why,
                 // More people can read a status than a Secret.
                 Err(Error::Refused { code, .. }) if manifest.is_secret => {
                     format!("refused with the code {code}; the words are left out, as they may quote the Secret")
@@ -85,31 +116,35 @@ impl Bootstrap {
                 Err(error @ Error::Refused { .. }) => format!("{:.500}", error.to_string()),
                 Err(error) => return Err(failed(&format!("{manifest}: {error}"))),
             };
-            failures.push(format!("{manifest}: {why}"));
+            self.refusals.push(format!("{manifest}: {why}"));
         }
-        let (count, all) = (failures.len(), manifests.len());
-        failures.truncate(3);
-        if count == 0 {
-            Ok(())
-        } else {
-            Err(failed(&format!("{count} of {all} objects failed: {}", failures.join("; "))))
-        }
+        Ok(())
     }
-}
 
-/// Says whether the tenant serves the kind. `served` keeps a plural and a scope by version and kind.
-async fn apply(
-    api: &Api,
-    served: &mut HashMap<(String, String), (String, bool)>,
-    manifest: &Manifest,
-) -> api::Result<bool> {
-    let kind = (manifest.api_version.clone(), manifest.kind.clone());
-    if !served.contains_key(&kind) {
-        let discovery = ignore_not_found(api.get_path(&manifest.root()).await)?.unwrap_or_default();
-        served.extend(manifest.resource_in(&discovery).map(|resource| (kind.clone(), resource)));
+    /// Returns why it was not sent.
+    async fn apply(&mut self, manifest: &Manifest, from_class: bool) -> api::Result<Option<String>> {
+        let kind = (manifest.api_version.clone(), manifest.kind.clone());
+        if !self.served.contains_key(&kind) {
+            let discovery = ignore_not_found(self.tenant.get_path(&manifest.root()).await)?.unwrap_or_default();
+            self.served.extend(manifest.resource_in(&discovery).map(|resource| (kind.clone(), resource)));
+        }
+        let Some((plural, namespaced)) = self.served.get(&kind) else {
+            return Ok(Some(format!("the tenant does not serve this kind in {}", manifest.api_version)));
+        };
+        let identity = manifest.identity(*namespaced);
+        if from_class {
+            self.imposed.insert(identity);
+        } else if self.imposed.contains(&identity) {
+            return Ok(Some("the class imposes this object, and a tenant cannot replace it".into()));
+        }
+        let path = format!("{}?fieldManager=sublet-bootstrap&force=true", manifest.path(plural, *namespaced));
+        let body: Value = manifest.json.parse().unwrap_or_default();
+        self.tenant.call(Method::PATCH, &path, "application/apply-patch+yaml", &body).await.map(|_| None)
     }
-    let Some((plural, namespaced)) = served.get(&kind) else { return Ok(false) };
-    let path = format!("{}?fieldManager=sublet-bootstrap&force=true", manifest.path(plural, *namespaced));
-    let body: Value = manifest.json.parse().unwrap_or_default();
-    api.call(Method::PATCH, &path, "application/apply-patch+yaml", &body).await.map(|_| true)
+
+    fn problem(&self) -> Option<Problem> {
+        let (refused, all) = (self.refusals.len(), self.count);
+        let first = self.refusals[..refused.min(3)].join("; ");
+        (refused > 0).then(|| failed(&format!("{refused} of {all} objects failed: {first}")))
+    }
 }

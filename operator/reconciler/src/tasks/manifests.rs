@@ -64,9 +64,10 @@ impl Manifest {
         format!("{}{scope}/{}/{}", self.root(), escape(plural), escape(&self.name))
     }
 
-    fn identity(&self) -> [String; 4] {
+    pub fn identity(&self, namespaced: bool) -> [String; 4] {
         let group = self.api_version.split_once('/').map_or("", |(group, _)| group);
-        [group, self.kind.as_str(), self.namespace.as_str(), self.name.as_str()].map(str::to_owned)
+        let namespace = if namespaced { self.namespace.as_str() } else { "" };
+        [group, self.kind.as_str(), namespace, self.name.as_str()].map(str::to_owned)
     }
 
     fn rank(&self) -> u8 {
@@ -90,15 +91,7 @@ impl Bundle {
     /// Adds the entries of a ConfigMap or a Secret, in the order of their names.
     pub fn with(mut self, source: &Value) -> Result<Self, String> {
         let is_secret = source["kind"] == SECRET.kind;
-        let mut files = BTreeMap::new();
-        for (field, encoded) in [("data", is_secret), ("binaryData", true)] {
-            for (name, content) in source.entries(field) {
-                let text = content.text("");
-                let bytes = if encoded { BASE64_STANDARD.decode(text).unwrap_or_default() } else { text.into() };
-                files.insert(name, bytes);
-            }
-        }
-        for (name, bytes) in files {
+        for (name, bytes) in files(source) {
             let place = |why: String| format!("{} {}, entry {name}: {why}", source.text("kind"), source.name());
             for (index, document) in parse(&bytes, is_secret).map_err(place)?.into_iter().enumerate() {
                 self.add(document, is_secret).map_err(|why| place(format!("document {} {why}", index + 1)))?;
@@ -145,14 +138,27 @@ impl Bundle {
     pub fn in_order(mut self) -> Vec<Manifest> {
         let mut seen = BTreeSet::new();
         self.manifests.reverse();
-        self.manifests.retain(|manifest| seen.insert(manifest.identity()));
+        self.manifests.retain(|manifest| seen.insert(manifest.identity(true)));
         self.manifests.reverse();
         self.manifests.sort_by_key(Manifest::rank);
         self.manifests
     }
 }
 
-fn parse(bytes: &[u8], is_secret: bool) -> Result<Vec<Value>, String> {
+/// The entries of a ConfigMap or a Secret.
+pub fn files(source: &Value) -> BTreeMap<String, Vec<u8>> {
+    let mut files = BTreeMap::new();
+    for (field, encoded) in [("data", source["kind"] == SECRET.kind), ("binaryData", true)] {
+        for (name, content) in source.entries(field) {
+            let text = content.text("");
+            let bytes = if encoded { BASE64_STANDARD.decode(text).unwrap_or_default() } else { text.into() };
+            files.insert(name.to_owned(), bytes);
+        }
+    }
+    files
+}
+
+pub fn parse(bytes: &[u8], is_secret: bool) -> Result<Vec<Value>, String> {
     let text = decode(bytes).ok_or("it is neither UTF-8 nor UTF-16")?;
     let budget = serde_saphyr::budget! { max_nodes: MOST_NODES, max_total_scalar_bytes: MOST_BYTES };
     // To Kubernetes, `defaultMode: 0644` is octal.

@@ -41,7 +41,7 @@ pub enum Work {
     MaintainEtcd(Box<EtcdCluster>, Credentials),
     CreateEtcdUser(Box<EtcdUser>),
     DeleteEtcdUser(Box<EtcdUser>),
-    Bootstrap(Bootstrap),
+    Bootstrap(Box<Bootstrap>),
     RewriteSecrets(Rewrite),
     Volumes(VolumeTask),
 }
@@ -134,7 +134,7 @@ impl Runner {
                 TaskKind::Secrets => permits[2].acquire().await.ok(),
             };
             let (mut etcd, mut next_page) = (last.etcd.clone(), last.next_page.clone());
-            let mut found = Vec::new();
+            let (mut found, mut survey) = (Vec::new(), None);
             let result = match work {
                 Work::Volumes(task) => Box::pin(task.run(&connect, &mut found)).await,
                 Work::MaintainEtcd(cluster, credentials) => {
@@ -143,7 +143,7 @@ impl Runner {
                 }
                 Work::CreateEtcdUser(user) => user.create(&applier, &connect).await,
                 Work::DeleteEtcdUser(user) => user.delete(&applier, &connect).await,
-                Work::Bootstrap(bootstrap) => bootstrap.run(&applier, &connect).await,
+                Work::Bootstrap(bootstrap) => Box::pin(bootstrap.run(&applier, &connect, &mut survey)).await,
                 Work::RewriteSecrets(rewrite) => rewrite.run(&connect, &mut next_page).await,
             };
             let problem = result.err();
@@ -154,8 +154,17 @@ impl Runner {
             let is_urgent = kind != TaskKind::Etcd || etcd.took_step && !last.etcd.took_step;
             let (ended, failures) =
                 (Some(now + began.elapsed()), if problem.is_some() { last.failures + 1 } else { 0 });
-            *shared.lock() =
-                TaskStatus { input: last.input, is_running: false, ended, problem, failures, etcd, next_page, found };
+            *shared.lock() = TaskStatus {
+                input: last.input,
+                is_running: false,
+                ended,
+                problem,
+                failures,
+                etcd,
+                next_page,
+                found,
+                survey,
+            };
             if is_urgent {
                 applier.store.enqueue(item, 1);
             }

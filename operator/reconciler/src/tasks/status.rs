@@ -1,11 +1,14 @@
 //! The status of a tenant's background tasks, for its next plan.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use sublet_core::report::Problem;
 use sublet_core::resource::Key;
+
+use crate::charts::Survey;
 
 use super::waker::WakerStatus;
 
@@ -34,6 +37,8 @@ pub struct TaskStatus {
     pub next_page: Option<String>,
     /// What it has listed.
     pub found: Vec<Key>,
+    /// What it has learnt of the charts.
+    pub survey: Option<Arc<Survey>>,
 }
 
 #[derive(Clone, Default)]

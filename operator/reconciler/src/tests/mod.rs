@@ -3,6 +3,7 @@
 mod backup_policy;
 mod backups;
 mod certificates;
+mod charts;
 mod classes;
 mod creation;
 mod deletion;

@@ -81,5 +81,6 @@ cmd_extras() {
     cached "sublet.test/$program:dev" --entrypoint "/$program" "$prefix/bin/$program:/$program"
   done
   backup_images
+  chart_images
   load_everywhere "${archives[@]}"
 }

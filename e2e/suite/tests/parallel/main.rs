@@ -10,6 +10,7 @@ mod bad_input;
 mod bounds;
 mod budgets;
 mod certificates;
+mod charts;
 mod claims;
 mod classes;
 mod cli;

@@ -12,6 +12,7 @@ pub(super) mod logs;
 pub(super) mod mesh;
 mod nomination;
 pub(super) mod notices;
+mod owned_secret;
 pub(super) mod placement;
 mod preemption;
 pub(super) mod prerequisites;

@@ -6,14 +6,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::is_finished;
+use super::owned_secret::{OwnedSecret, ROLE};
 use crate::json::{Json, timestamp, without_nulls};
 use crate::names::{self, HostName};
-use crate::resource::{Key, POD, SECRET, SERVICE_ACCOUNT};
-use crate::sync::{Context, Side};
+use crate::resource::{Key, POD, SERVICE_ACCOUNT};
+use crate::sync::Context;
 
 const SOURCES: &str = "volumes[].projected.sources[]";
-/// Also of the Secrets that hold a pod's certificates and trust bundles.
-pub(super) const ROLE: &str = "token";
 const RENEW_AT: &str = "sublet.dev/renew-at";
 const GENERATION: &str = "sublet.dev/key-generation";
 const LONGEST_USE: Duration = Duration::from_hours(24);
@@ -73,18 +72,13 @@ pub fn keep(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     if sources.is_empty() {
         return;
     }
-    let address = cx.on_host(SECRET, &secret_name(pod));
-    let secret = cx.get(Side::Host, &address);
+    let secret = OwnedSecret::read(cx, pod, copy, &secret_name(pod));
     if is_finished(copy) {
-        // A finished pod may stay for days, and the host's garbage collector would need three requests for this one.
-        if let Some(secret) = secret.filter(|secret| !secret.is_terminating()) {
-            cx.delete(Side::Host, SECRET, &secret, None);
-        }
-        return;
+        return secret.delete(cx);
     }
     let generation = cx.settings.token_generation.clone();
-    let current = secret.as_ref().filter(|secret| secret.annotation(GENERATION) == generation.as_deref());
-    let renew_at = current.and_then(|secret| secret.annotation(RENEW_AT)?.parse().ok());
+    let is_current = secret.annotation(GENERATION) == generation.as_deref();
+    let renew_at = secret.annotation(RENEW_AT).filter(|_| is_current).and_then(|time| time.parse().ok());
     if let Some(renew_at) = renew_at.filter(|renew_at| *renew_at > cx.now) {
         return cx.wake_at(renew_at);
     }
@@ -102,14 +96,6 @@ pub fn keep(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     let issued: Vec<_> = sources.iter().enumerate().map(issue).collect();
     let Some(data) = issued.into_iter().collect::<Option<Value>>() else { return };
     let shortest = sources.iter().map(|source| seconds(source)).min().unwrap_or_default();
-    let mut wanted = json!({
-        "metadata": {
-            "labels": {names::TENANT: cx.settings.id, names::NAMESPACE: pod.namespace(), names::ROLE: ROLE},
-            "annotations": {RENEW_AT: timestamp(cx.now + Duration::from_secs(shortest / 5 * 4).min(LONGEST_USE))},
-            "ownerReferences": [POD.owner(copy.name(), copy.uid(), false)],
-        },
-        "data": data,
-    });
-    wanted.set_annotation(GENERATION, generation);
-    cx.ensure(Side::Host, address, secret.as_ref(), wanted);
+    let renew_at = timestamp(cx.now + Duration::from_secs(shortest / 5 * 4).min(LONGEST_USE));
+    secret.write(cx, &json!({RENEW_AT: renew_at, GENERATION: generation}), &data);
 }

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use super::pem;
 use super::projections::{CERTIFICATE, FAILED_MOUNT, sources};
-use super::secret::OwnedSecret;
 use crate::json::{Json, timestamp, without_nulls};
+use crate::kinds::pod::owned_secret::OwnedSecret;
 use crate::names::{HostName, hash};
 use crate::resource::{Address, Key, NODE, POD, Resource, SERVICE_ACCOUNT};
 use crate::sync::{Context, Side, Verb};

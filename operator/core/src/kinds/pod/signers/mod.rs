@@ -4,7 +4,6 @@
 mod certificate;
 mod pem;
 mod projections;
-mod secret;
 #[cfg(test)]
 mod tests;
 mod trust;
@@ -12,11 +11,12 @@ mod trust;
 use projections::{CERTIFICATE, FAILED_MOUNT, TRUST_BUNDLE, sources};
 use serde_json::{Value, json};
 
+use super::owned_secret::OwnedSecret;
 use super::token;
 use crate::certificate_apis::{requests, trust_bundles};
 use crate::json::Json;
 use crate::names::HostName;
-use crate::resource::{POD, SECRET};
+use crate::resource::POD;
 use crate::settings::Settings;
 use crate::sync::{Context, Kind, Side, Watch};
 use crate::workload::is_finished;
@@ -87,10 +87,7 @@ pub fn secret_names(pod: &Value) -> Vec<HostName> {
 pub fn keep(cx: &mut Context<'_>, pod: &Value, copy: &Value) {
     if is_finished(copy) {
         for name in secret_names(pod) {
-            let secret = cx.get(Side::Host, &cx.on_host(SECRET, &name));
-            if let Some(secret) = secret.filter(|secret| !secret.is_terminating()) {
-                cx.delete(Side::Host, SECRET, &secret, None);
-            }
+            OwnedSecret::read(cx, pod, copy, &name).delete(cx);
         }
         return;
     }

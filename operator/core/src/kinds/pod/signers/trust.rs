@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::pem;
 use super::projections::{FAILED_MOUNT, TRUST_BUNDLE, sources};
-use super::secret::OwnedSecret;
 use crate::json::Json;
+use crate::kinds::pod::owned_secret::OwnedSecret;
 use crate::names::{HostName, hash};
 use crate::resource::{Key, POD, Resource};
 use crate::selector::Selector;

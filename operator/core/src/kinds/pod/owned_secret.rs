@@ -3,11 +3,13 @@
 use serde_json::{Value, json};
 
 use crate::json::{Json, without_nulls};
-use crate::kinds::pod::token;
 use crate::names::{self, HostName};
 use crate::patch::with_resource_version;
 use crate::resource::{Address, POD, SECRET};
 use crate::sync::{Context, Side, Verb};
+
+/// Of the Secrets that hold a pod's tokens, certificates and trust bundles.
+pub const ROLE: &str = "token";
 
 pub struct OwnedSecret<'a> {
     pod: &'a Value,
@@ -26,12 +28,19 @@ impl<'a> OwnedSecret<'a> {
         self.current.as_ref()?.annotation(key)
     }
 
+    /// A finished pod may stay for days, and the host's garbage collector would need three requests for its Secret.
+    pub fn delete(&self, cx: &mut Context<'_>) {
+        if let Some(current) = self.current.as_ref().filter(|current| !current.is_terminating()) {
+            cx.delete(Side::Host, SECRET, current, None);
+        }
+    }
+
     /// An annotation or an entry that is left out stays as it is, and one that is null is removed.
     pub fn write(&self, cx: &mut Context<'_>, annotations: &Value, data: &Value) {
         let namespace = self.pod.namespace();
         let fields = json!({
             "metadata": {
-                "labels": {names::TENANT: cx.settings.id, names::NAMESPACE: namespace, names::ROLE: token::ROLE},
+                "labels": {names::TENANT: cx.settings.id, names::NAMESPACE: namespace, names::ROLE: ROLE},
                 "annotations": annotations,
                 "ownerReferences": [POD.owner(self.copy.name(), self.copy.uid(), false)],
             },

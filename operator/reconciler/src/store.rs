@@ -220,6 +220,10 @@ impl Store {
         self.cache(address.resource)?.get(&address.key)
     }
 
+    pub fn version(&self, address: &Address) -> Option<u64> {
+        self.cache(address.resource)?.version(&address.key)
+    }
+
     pub fn list_json(&self, resource: Resource, namespace: &str) -> Vec<Value> {
         self.cache(resource).map(|cache| cache.list(namespace)).unwrap_or_default()
     }

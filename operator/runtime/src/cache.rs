@@ -1,6 +1,7 @@
 //! A watched resource, held as compact JSON text and parsed when it is read.
 
 use std::collections::{BTreeMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -49,6 +50,8 @@ pub struct Cache {
     fields: String,
     keep: Keep,
     compressed: bool,
+    /// The field that [`Cache::find`] goes by.
+    indexed: Option<&'static str>,
     timeout_seconds: u32,
     listener: Listener,
     state: RwLock<State>,
@@ -70,6 +73,8 @@ struct Entry {
     /// Without `resourceVersion`, so that equal text means an unchanged object.
     json: Box<[u8]>,
     compressed: bool,
+    /// Of the indexed field. It fits in the entry's padding, where a real index would cost each object a key.
+    tag: u32,
     /// Of the whole object, as JSON.
     size: usize,
 }
@@ -87,6 +92,12 @@ fn version(object: &Value) -> u64 {
     object.text("metadata.resourceVersion").parse().unwrap_or_default()
 }
 
+fn tag(text: &str) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    text.hash(&mut hasher);
+    u32::try_from(hasher.finish() >> 32).unwrap_or_default()
+}
+
 impl Cache {
     /// An empty `namespace` means all, and empty `labels` every object.
     pub fn new(resource: Resource, namespace: &str, labels: &str, keep: Keep, listener: Listener) -> Self {
@@ -98,6 +109,7 @@ impl Cache {
             fields: String::new(),
             keep,
             compressed: false,
+            indexed: None,
             timeout_seconds: WATCH_TIMEOUT_SECONDS,
             listener,
             state: RwLock::default(),
@@ -109,6 +121,12 @@ impl Cache {
     #[must_use]
     pub fn compressed(self) -> Self {
         Self { compressed: true, ..self }
+    }
+
+    /// Lets [`Self::find`] go by the text at this path.
+    #[must_use]
+    pub fn indexed_by(self, path: &'static str) -> Self {
+        Self { indexed: Some(path), ..self }
     }
 
     /// Watches only what this field selector matches.
@@ -123,6 +141,18 @@ impl Cache {
 
     pub fn get(&self, key: &Key) -> Option<Value> {
         self.state.read().entries.get(key).map(Entry::parse)
+    }
+
+    /// The objects whose indexed field has this text. The others are not parsed.
+    pub fn find(&self, text: &str) -> Vec<Value> {
+        let (state, wanted) = (self.state.read(), tag(text));
+        let likely = state.entries.values().filter(|entry| entry.tag == wanted).map(Entry::parse);
+        likely.filter(|object| self.indexed.is_some_and(|path| object.text(path) == text)).collect()
+    }
+
+    /// An object's resource version, without parsing it.
+    pub fn version(&self, key: &Key) -> Option<u64> {
+        self.state.read().entries.get(key).map(|entry| entry.version)
     }
 
     pub fn contains(&self, key: &Key) -> bool {
@@ -164,6 +194,11 @@ impl Cache {
         let _ = self.synced.subscribe().wait_for(|synced| *synced).await;
     }
 
+    /// Whether it has been listed, and its watch is not failing.
+    pub fn is_current(&self) -> bool {
+        *self.synced.borrow() && self.state.read().failure.is_none()
+    }
+
     /// Takes in the reply to a write, so that the next read sees it without waiting for the watch.
     pub fn remember(&self, object: Value) {
         if object["kind"] == self.resource.kind && !matches!(self.keep, Keep::Nothing) {
@@ -188,6 +223,7 @@ impl Cache {
             json = serde_json::to_vec(&object).unwrap_or_default();
         }
         let json: Box<[u8]> = if compressed { compress_to_vec(&json, 2) } else { json }.as_slice().into();
+        let tag = self.indexed.map_or(0, |path| tag(object.text(path)));
         let mut state = self.state.write();
         let held = state.entries.get(&key);
         let changed = held.is_none_or(|held| held.json != json);
@@ -201,7 +237,7 @@ impl Cache {
             state.watched = state.watched.max(version);
         }
         if !outdated {
-            let replaced = state.entries.insert(key, Entry { version, json, compressed, size });
+            let replaced = state.entries.insert(key, Entry { version, json, compressed, tag, size });
             state.bytes = state.bytes + size - replaced.map_or(0, |entry| entry.size);
             drop(state);
             if changed {

@@ -2,6 +2,7 @@
 
 mod kubelet;
 mod memory;
+mod pools;
 mod replicas;
 
 use std::collections::HashMap;
@@ -11,14 +12,10 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use http::header::AUTHORIZATION;
-use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
-use serde::Deserialize;
-use sublet_core::json::Json;
 use sublet_core::names::{TENANT, hash};
 use sublet_core::resource::{Key, NODE, POD};
-use sublet_core::selector::Selector;
 use sublet_core::statistics::{OPERATOR_PATH, Route, Shares, bearer_token};
 use sublet_runtime::api::{self, Api, Filter};
 use sublet_runtime::lines;
@@ -29,10 +26,10 @@ use tokio::time::{sleep, timeout};
 
 use self::kubelet::Kubelets;
 use self::memory::{Held, Memory};
+use self::pools::Pools;
 use self::replicas::Replicas;
 use crate::kinds::Kind;
 use crate::pki::Keys;
-use crate::resources::syncer::given_settings;
 use crate::store::Store;
 
 /// How long one read, or its failure, answers every tenant. metrics-server needs new figures every 15 s.
@@ -53,6 +50,7 @@ pub struct Statistics {
     api: Api,
     store: Arc<Store>,
     kubelets: Kubelets,
+    pools: Pools,
     replicas: Arc<Replicas>,
     /// Reads run here, and not on the webhooks' thread.
     runtime: Handle,
@@ -66,7 +64,7 @@ impl Statistics {
         let (kubelets, replicas) =
             (Kubelets::new(api.clone(), &store.install), Replicas::watch(api.clone(), store.clone()));
         let (reads, memory) = (Semaphore::new(READS_AT_ONCE), Memory::new(MEMORY_FOR_EACH, MEMORY_FOR_ALL));
-        Self { api, store, kubelets, replicas, runtime, readings: Mutex::default(), reads, memory }
+        Self { api, store, kubelets, pools: Pools::default(), replicas, runtime, readings: Mutex::default(), reads, memory }
     }
 
     pub async fn answer(self: Arc<Self>, request: Request) -> Response {
@@ -105,9 +103,7 @@ impl Statistics {
     /// Whether the node is in the tenant's pool, or has left it and still has pods of the tenant's.
     async fn may_read(&self, id: &str, name: &str) -> api::Result<bool> {
         let Some(node) = self.store.json(&NODE.at("", name)) else { return Ok(false) };
-        let syncer = self.store.get::<Deployment>(&Key::new(&self.store.install.namespace, id));
-        let settings = syncer.as_ref().and_then(given_settings).unwrap_or_default();
-        if Selector::deserialize(settings.at("nodes.selector")).is_ok_and(|pool| pool.matches(node.labels())) {
+        if self.pools.has(&self.store, id, &node) {
             return Ok(true);
         }
         let fields = format!("spec.nodeName={name}");

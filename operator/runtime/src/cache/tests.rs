@@ -34,6 +34,17 @@ fn what_vanished_between_lists_is_announced_as_removed() {
 }
 
 #[test]
+fn an_object_is_found_by_the_newest_text_of_its_indexed_field() {
+    let cache = cache().0.indexed_by("status");
+    for object in [pod("a", 1, "Pending"), pod("b", 2, "Pending"), pod("a", 3, "Running")] {
+        cache.store(object, Source::Watch);
+    }
+    let names = |phase| cache.find(phase).iter().map(Json::name).collect::<String>();
+    assert_eq!(["Pending", "Running", "Failed"].map(names), ["b", "a", ""]);
+    assert_eq!(cache.version(&Key::new("ns", "a")), Some(3));
+}
+
+#[test]
 fn a_compressed_cache_is_smaller_and_reads_the_same() {
     let (plain, (small, notices)) = (cache().0, cache());
     let small = small.compressed();

@@ -21,7 +21,7 @@ use graph::{Graph, Task};
 use jiff::Timestamp;
 use pacer::Pacer;
 use serde_json::Value;
-use sublet_core::resource::{Address, Resource};
+use sublet_core::resource::{Address, POD, Resource};
 use sublet_core::sync::{Kind, Lane, Scope, Side, Topic, Watch};
 use sublet_runtime::cache::{Cache, Notice};
 use sublet_runtime::metrics::{self, HistogramVec, IntGaugeVec};
@@ -45,7 +45,7 @@ pub struct Engine<'a> {
     link: &'a Link,
     store: String,
     kinds: Vec<Kind>,
-    caches: Vec<(Watch, Cache)>,
+    caches: Vec<(Watch, Arc<Cache>)>,
     graph: Arc<Graph>,
     keys: keys::Keys,
     pacer: Arc<Pacer>,
@@ -60,7 +60,7 @@ impl<'a> Engine<'a> {
         let pacer = Arc::new(Pacer::new(link.settings.bounds.limits, graph.clone()));
         let watches =
             || kinds.iter().enumerate().flat_map(|(index, kind)| kind.watches.iter().map(move |watch| (index, *watch)));
-        let mut caches: Vec<(Watch, Cache)> = Vec::new();
+        let mut caches: Vec<(Watch, Arc<Cache>)> = Vec::new();
         for (_, watch) in watches() {
             let same = |other: &Watch| (other.side, other.resource) == (watch.side, watch.resource);
             if !caches.iter().any(|(other, _)| same(other)) {
@@ -78,7 +78,13 @@ impl<'a> Engine<'a> {
                     }
                     graph.notice(source, &triggers, notice);
                 });
-                caches.push((watch, Cache::new(watch.resource, namespace, watch.labels, watch.keep, listener)));
+                let cache = Cache::new(watch.resource, namespace, watch.labels, watch.keep, listener);
+                let has_pods = (watch.side, watch.resource) == (Side::Tenant, POD);
+                let cache = Arc::new(if has_pods { cache.indexed_by("spec.nodeName") } else { cache });
+                if has_pods {
+                    *link.pods.lock() = Arc::downgrade(&cache);
+                }
+                caches.push((watch, cache));
             }
         }
         Self {
@@ -155,7 +161,7 @@ impl<'a> Engine<'a> {
     }
 
     fn cache(&self, side: Side, resource: Resource) -> Option<(usize, &Watch, &Cache)> {
-        let mut caches = self.caches.iter().enumerate().map(|(source, (watch, cache))| (source, watch, cache));
+        let mut caches = self.caches.iter().enumerate().map(|(source, (watch, cache))| (source, watch, &**cache));
         caches.find(|(_, watch, _)| (watch.side, watch.resource) == (side, resource))
     }
 

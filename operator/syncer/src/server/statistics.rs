@@ -40,8 +40,12 @@ fn proxied_node(headers: &HeaderMap) -> Option<String> {
 }
 
 pub async fn answer(link: &Link, node: &str, route: Route) -> Result<Response> {
-    let fields = format!("spec.nodeName={node}");
-    let pods = link.tenant.list(POD, "", Filter::fields(&fields)).await?;
+    // The cache leaves out fields that the route `/pods` shows.
+    let cache = link.pods.lock().upgrade().filter(|cache| cache.is_current() && route != Route::Pods);
+    let pods = match cache.map(|cache| cache.find(node)) {
+        Some(pods) => pods,
+        None => link.tenant.list(POD, "", Filter::fields(&format!("spec.nodeName={node}"))).await?,
+    };
     if route == Route::Pods {
         return Ok(server::json(200, &json!({"apiVersion": "v1", "kind": "PodList", "metadata": {}, "items": pods})));
     }

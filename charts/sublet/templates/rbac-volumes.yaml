@@ -4,6 +4,6 @@ kind: ClusterRole
 metadata:
   name: sublet-volumes
 rules:
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, create, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
 ---
 {{ include "sublet.bindOperator" (list $ "sublet-volumes") }}

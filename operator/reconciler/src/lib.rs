@@ -41,6 +41,7 @@ mod tasks;
 mod tenant_client;
 #[cfg(test)]
 mod tests;
+mod unclaimed_pvs;
 mod versions;
 mod webhooks;
 mod write;

@@ -1,6 +1,7 @@
 //! All that a plan may know: a snapshot of one tenant and its surroundings, and the time.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
@@ -76,6 +77,8 @@ pub struct Observed<'a> {
     pub late_hostnames: BTreeSet<Holder>,
     /// The backends of its Ingresses and routes. Empty unless the tenant is asleep or falling asleep.
     pub routed: BTreeSet<Reference>,
+    /// The host's PVs that have no claim. `None` unless the class offers some, and they are being watched.
+    pub unclaimed_pvs: Option<Arc<[Value]>>,
     pub drain_holds: Vec<DrainHold>,
     pub tasks: Tasks,
     pub history: &'a History,
@@ -126,6 +129,7 @@ impl<'a> Observed<'a> {
         owned.retain(|address| objects.contains_key(address));
 
         let is_limited = class.as_ref().is_some_and(|class| class.spec.max_tenants_per_namespace.is_some());
+        let offers_pvs = class.as_ref().is_some_and(|class| class.spec.workloads.host_volumes.selector.is_some());
         let is_tenant = |namespace: &str| store.cluster_for(namespace).is_some();
         let report = objects.get(&resource::CONFIG_MAP.keyed(&names.report())).and_then(Report::read);
         Self {
@@ -143,6 +147,7 @@ impl<'a> Observed<'a> {
             siblings: if is_limited { siblings(store, &key.namespace, shared) } else { Vec::new() },
             late_hostnames: store.indexes.hostnames.lock().latecomers(names.id.as_str(), &is_tenant),
             routed: if State::current(&cluster).is_resting() { routed(store, &names) } else { BTreeSet::new() },
+            unclaimed_pvs: if offers_pvs { store.unclaimed_pvs.get() } else { None },
             drain_holds: shared.drain_holds.get(key).cloned().unwrap_or_default(),
             names,
             cluster,

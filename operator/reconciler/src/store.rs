@@ -23,6 +23,7 @@ use sublet_runtime::queue::Queue;
 use crate::kinds::{Kind, WATCHED, Watched};
 use crate::names::{ADMITTED_BY, Names, WAKE_SLICES, cluster_of};
 use crate::options::Install;
+use crate::unclaimed_pvs::UnclaimedPvs;
 
 /// Selects the operator's objects, and none of the syncers' copies.
 const OURS: &str = "sublet.dev/component,!sublet.dev/namespace";
@@ -58,6 +59,7 @@ pub struct Store {
     /// The CA of the operator's own server, as PEM.
     pub own_ca: OnceLock<String>,
     pub indexes: Arc<Indexes>,
+    pub unclaimed_pvs: UnclaimedPvs,
     caches: Vec<Cache>,
 }
 
@@ -171,11 +173,18 @@ impl Store {
     pub fn new(install: Install) -> Self {
         let indexes = Arc::<Indexes>::default();
         let caches = WATCHED.iter().chain(&ROUTED).map(|resource| cache(*resource, indexes.clone())).collect();
-        Self { install, host_minor: AtomicU32::default(), own_ca: OnceLock::new(), indexes, caches }
+        Self {
+            install,
+            host_minor: AtomicU32::default(),
+            own_ca: OnceLock::new(),
+            indexes,
+            unclaimed_pvs: UnclaimedPvs::default(),
+            caches,
+        }
     }
 
     pub async fn watch(&self, api: &Api) {
-        join_all(self.caches.iter().map(|cache| cache.run(api))).await;
+        tokio::join!(join_all(self.caches.iter().map(|cache| cache.run(api))), self.unclaimed_pvs.watch(api));
     }
 
     pub async fn synced(&self) {

@@ -35,7 +35,18 @@ impl Link {
         let (plugins, limits) = (Plugins::new(&settings, paused), settings.bounds.limits);
         let [requests, calls, scrapes] = [limits.requests_per_second; 3].map(Meter::new);
         let (operator, credentials) = (OnceLock::new(), OnceLock::new());
-        Self { settings, tenant, host, plugins, requests, calls, scrapes, pods: Mutex::default(), operator, credentials }
+        Self {
+            settings,
+            tenant,
+            host,
+            plugins,
+            requests,
+            calls,
+            scrapes,
+            pods: Mutex::default(),
+            operator,
+            credentials,
+        }
     }
 
     pub fn api(&self, side: Side) -> &Api {

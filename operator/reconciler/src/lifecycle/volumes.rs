@@ -47,7 +47,10 @@ fn publish(config: &Config<'_>, observed: &Observed<'_>) -> Result<Option<Write>
     let key = config.names.in_workloads(volumes::OFFERS);
     let current = observed.get::<ConfigMap>(&key);
     let Some(offer) = &config.offered_volumes else { return Ok(current.map(|current| Write::delete(&current, None))) };
-    let pvs = observed.history.answer(Query::list(PersistentVolume::RESOURCE, "", &offer.to_string()))?;
+    let pvs = match observed.unclaimed_pvs.as_deref() {
+        Some(watched) => watched,
+        None => observed.history.answer(Query::list(PersistentVolume::RESOURCE, "", &offer.to_string()))?,
+    };
     let offered = pvs.iter().filter(|pv| volumes::is_offered(Some(offer), pv)).take(MAX_OFFERS);
     let data: BTreeMap<_, _> =
         offered.map(|pv| (pv.name().to_owned(), pv.text("metadata.resourceVersion").to_owned())).collect();

@@ -64,7 +64,17 @@ impl Statistics {
         let (kubelets, replicas) =
             (Kubelets::new(api.clone(), &store.install), Replicas::watch(api.clone(), store.clone()));
         let (reads, memory) = (Semaphore::new(READS_AT_ONCE), Memory::new(MEMORY_FOR_EACH, MEMORY_FOR_ALL));
-        Self { api, store, kubelets, pools: Pools::default(), replicas, runtime, readings: Mutex::default(), reads, memory }
+        Self {
+            api,
+            store,
+            kubelets,
+            pools: Pools::default(),
+            replicas,
+            runtime,
+            readings: Mutex::default(),
+            reads,
+            memory,
+        }
     }
 
     pub async fn answer(self: Arc<Self>, request: Request) -> Response {

@@ -47,7 +47,8 @@ mod tests {
         assert!(!pools.has(&store, "id", &node));
         for (version, pool) in [("1", "a"), ("2", "b")] {
             let settings = json!({"nodes": {"selector": Selector::default().with("pool", Operator::In, &[pool])}});
-            let container = json!({"name": "syncer", "env": [{"name": "SUBLET_SETTINGS", "value": settings.to_string()}]});
+            let container =
+                json!({"name": "syncer", "env": [{"name": "SUBLET_SETTINGS", "value": settings.to_string()}]});
             let spec = json!({"selector": {}, "template": {"spec": {"containers": [container]}}});
             let fields = json!({"metadata": {"resourceVersion": version}, "spec": spec});
             store.remember(DEPLOYMENT, &DEPLOYMENT.at(&store.install.namespace, "id").object(fields));

@@ -58,6 +58,20 @@ async fn only_a_pv_that_is_on_offer_or_retained_for_the_tenant_is_reserved() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn offers_follow_the_hosts_pvs_without_a_list_in_each_reconcile() {
+    let host = running().await;
+    host.api.requests();
+    for (claim_ref, count) in [(Value::Null, 1), (json!({"namespace": "another", "name": "data"}), 0)] {
+        put_pv(&host, "offered", "dev", "Retain", &claim_ref);
+        host.reconcile().await;
+        let offers = host.get(&CONFIG_MAP.at(host.names.id.as_str(), volumes::OFFERS));
+        assert_eq!(offers.entries("data").count(), count);
+    }
+    let requests = host.api.requests();
+    assert!(!requests.iter().any(|request| request.contains("persistentvolumes")), "{requests:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_tenant_retains_only_its_own_pvs_and_takes_back_only_its_own_retain() {
     let host = running().await;
     let ours = json!({"namespace": host.names.id, "name": "data", "uid": "copy-uid"});

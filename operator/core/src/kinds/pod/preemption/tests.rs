@@ -38,10 +38,7 @@ fn deleted(world: &mut World) -> Vec<String> {
     world.facts.retain(|(topic, _)| *topic == Topic::Waiting);
     world.facts.extend(planned.facts);
     let actions = planned.chains.into_iter().flatten();
-    actions
-        .filter(|action| matches!(action.verb, Verb::Delete { .. }))
-        .map(|action| action.address.key.name)
-        .collect()
+    actions.filter(|action| matches!(action.verb, Verb::Delete { .. })).map(|action| action.address.key.name).collect()
 }
 
 fn is_granted(world: &World, name: &str) -> bool {

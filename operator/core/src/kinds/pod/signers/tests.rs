@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::*;
 use crate::json::{merge, timestamp};
-use crate::resource::{Address, NODE, Resource, SERVICE_ACCOUNT};
+use crate::resource::{Address, NODE, Resource, SECRET, SERVICE_ACCOUNT};
 use crate::sync::{Plan, Verb};
 use crate::testing::World;
 

@@ -34,13 +34,13 @@ pub fn reset() {
 pub fn publish(store: &Store) {
     for pool in store.list::<VirtualClusterPool>("") {
         let (name, status) = (pool.key().to_string(), pool.status.clone().unwrap_or_default());
-        let states = [
+        let counts = [
             ("ready", status.ready),
             ("asleep", status.asleep),
             ("starting", status.starting),
             ("claimed", status.claimed),
         ];
-        for (state, count) in states {
+        for (state, count) in counts {
             TENANTS.with_label_values(&[name.as_str(), state]).set(count.into());
         }
         SIZE.with_label_values(&[name.as_str()]).set(pool.spec.size.into());

@@ -21,6 +21,7 @@ pub mod programs;
 pub mod rolling_drain;
 mod space;
 mod tenant;
+pub mod traefik;
 pub mod troubleshooting;
 pub mod upgrades;
 mod wait;

@@ -77,6 +77,8 @@ figures! {
         CLAIM_POD_REFILLING "The same, while the pool refills on the same cores" "s" Goal::Unset;
     "wake":
         WAKE "kubectl is answered by a sleeping tenant" "s" Goal::AtMost(5.0);
+    "click":
+        CLICK "Click to the application's answer, from sleep" "s" Goal::AddsAtMost(3.0);
     "idle":
         IDLE_MEMORY "Idle tenant, memory of all its processes" "MiB" Goal::AtMost(190.0),
         IDLE_PROCESSOR "Idle tenant, processor time" "millicores" Goal::AtMost(20.0),

@@ -3,6 +3,7 @@
 mod batch;
 mod burst;
 mod claims;
+mod click;
 mod crowd;
 mod drain;
 mod evictions;
@@ -78,6 +79,7 @@ enum Part {
     Start,
     Claims,
     Wake,
+    Click,
     Idle,
     Evictions,
     Drain,
@@ -148,6 +150,7 @@ impl Part {
             (Self::Flat, _) => flat::measure(stage, 5 * count).boxed_local(),
             (Self::Volumes, _) => volumes::measure(stage).boxed_local(),
             (Self::Wake, _) => wake::measure(stage).boxed_local(),
+            (Self::Click, _) => click::measure(stage).boxed_local(),
             (Self::Migrate, _) => migrate::measure(stage).boxed_local(),
             (Self::Takeover, _) => takeover::measure(stage).boxed_local(),
             (Self::Crowd, _) => crowd::measure(stage).boxed_local(),

@@ -1,6 +1,7 @@
 //! A tenant's Ingresses, served by the host's controller.
 
 use sublet_e2e::prelude::*;
+pub use sublet_e2e::traefik::PUBLISHED;
 use sublet_runtime::api::Credentials;
 
 use crate::support::{EDGE, copy_name, create_for, fetch, granted, until_serves, web_service};
@@ -8,8 +9,6 @@ use crate::support::{EDGE, copy_name, create_for, fetch, granted, until_serves, 
 const AUTH_SECRET: &str = "nginx.ingress.kubernetes.io/auth-secret";
 const LOGIN: &str = "traefik.ingress.kubernetes.io/router.middlewares";
 const SITE: &str = "shop.example.test";
-/// The address that Traefik writes into the status of the Ingresses that it serves.
-pub const PUBLISHED: &str = "192.0.2.80";
 
 /// Runs Traefik for the Ingresses in `watched` whose class has the name of the space. Returns the pod's address.
 pub async fn run_traefik(space: &Space, watched: &str) -> Result<String> {
@@ -18,39 +17,7 @@ pub async fn run_traefik(space: &Space, watched: &str) -> Result<String> {
 
 /// [`run_traefik`] with more arguments.
 pub async fn run_traefik_with(space: &Space, watched: &str, more: &[String]) -> Result<String> {
-    let verbs = ["get", "list", "watch"];
-    let read = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": verbs});
-    let rules = json!([
-        read("", &["configmaps", "endpoints", "namespaces", "nodes", "pods", "secrets", "services"]),
-        read("discovery.k8s.io", &["endpointslices"]),
-        read("networking.k8s.io", &["ingresses", "ingressclasses"]),
-        {"apiGroups": ["networking.k8s.io"], "resources": ["ingresses/status"], "verbs": ["update"]},
-    ]);
-    let binding = json!({
-        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": space.name},
-        "subjects": [{"kind": "ServiceAccount", "namespace": space.name, "name": "default"}],
-    });
-    for (resource, fields) in [
-        (CLUSTER_ROLE, json!({"rules": rules})),
-        (CLUSTER_ROLE_BINDING, binding),
-        (INGRESS_CLASS, json!({"spec": {"controller": "traefik.io/ingress-controller"}})),
-    ] {
-        create_for(&space.cluster, &space.name, &resource.at("", &space.name), fields).await?;
-    }
-    let arguments = [
-        "--global.checknewversion=false".to_owned(),
-        "--global.sendanonymoususage=false".to_owned(),
-        "--entrypoints.web.address=:8000".to_owned(),
-        "--entrypoints.secure.address=:8443".to_owned(),
-        "--entrypoints.secure.http.tls=true".to_owned(),
-        "--providers.providersthrottleduration=100ms".to_owned(),
-        format!("--providers.kubernetesingress.ingressclass={}", space.name),
-        format!("--providers.kubernetesingress.namespaces={watched}"),
-        format!("--providers.kubernetesingress.ingressendpoint.ip={PUBLISHED}"),
-    ];
-    let arguments = [arguments.as_slice(), more].concat();
-    let container = json!({"image": "sublet.test/traefik:dev", "command": null, "args": arguments});
-    Ok(space.run("traefik", pod("", json!({"container": container}))).await?.text("status.podIP").to_owned())
+    traefik::run(space, watched, more, json!({})).await
 }
 
 /// An Ingress that leads every request to the Service `web`.

@@ -68,3 +68,4 @@ mod trial;
 mod trust_bundles;
 mod versions;
 mod volume_backups;
+mod wake_on_traffic;

@@ -50,9 +50,9 @@ impl Replicas {
 
         let phase = State::current(config.cluster).phase;
         let is_diverted = phase == Phase::Asleep || phase == Phase::Waking && plane.ready_api_server().is_none();
-        // The syncer stops first, so that the tenant does not see its pods end. And it starts last, or it would reach
-        // its API server through the operator.
-        let syncs = phase != Phase::FallingAsleep && !is_diverted;
+        // The syncer stops first, so that the tenant does not see its pods end. It starts with the control plane,
+        // because no pod is replaced until it runs.
+        let syncs = !State::current(config.cluster).is_resting();
 
         let restore = observed.restore();
         // A new tenant does not start empty before its restore, or it could be mistaken for the restored one.

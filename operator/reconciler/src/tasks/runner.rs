@@ -1,12 +1,14 @@
 //! Holds every background task and listener. They end when it is dropped, which is when the Lease is lost.
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
-use sublet_core::resource::{Key, POD};
+use sublet_core::json::Json;
+use sublet_core::resource::{Address, Key, POD};
 use sublet_runtime::api::Credentials;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::Instant;
@@ -22,8 +24,10 @@ use super::volumes::VolumeTask;
 use super::wake_listener::{Listen, WakeListener};
 use super::waker::{WakerSpec, Wakers};
 use crate::apply::Applier;
+use crate::decision::component;
 use crate::etcd_cluster::EtcdCluster;
 use crate::kinds::Kind;
+use crate::names::SYNCER;
 use crate::store::WorkItem;
 use crate::tenant_client::Connect;
 
@@ -208,9 +212,18 @@ impl Runner {
     async fn open_listener(&self, key: &Key) -> Result<WakeListener, String> {
         self.own_addresses.get_or_try_init(|| self.prepare_to_listen()).await?;
         let (store, item) = (self.applier.store.clone(), WorkItem::Cluster(key.clone()));
-        let id = store.names(key).id;
-        let opened =
-            WakeListener::open(id.as_str(), move || store.enqueue(item.clone(), 0), self.stop.child_token()).await;
+        let (names, pods) = (store.names(key), store.clone());
+        let id = names.id.clone();
+        let is_syncer = move |ip: IpAddr| {
+            let is_near = |at: &Address| at.resource == POD && at.key.namespace == names.operator_namespace;
+            let mut near = pods.owned_by(&names).into_iter().filter(is_near).filter_map(|at| pods.json(&at));
+            near.any(|pod| {
+                component(&pod) == SYNCER
+                    && pod.items("status.podIPs").iter().any(|own| own.text("ip").parse() == Ok(ip))
+            })
+        };
+        let on_request = move || store.enqueue(item.clone(), 0);
+        let opened = WakeListener::open(id.as_str(), on_request, is_syncer, self.stop.child_token()).await;
         opened.map_err(|error| format!("the operator cannot listen: {error}"))
     }
 

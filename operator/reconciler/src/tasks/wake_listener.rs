@@ -7,7 +7,7 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,7 +50,7 @@ pub enum Listen {
     Close(Option<SocketAddr>),
 }
 
-/// It closes a while after it is dropped. Spliced connections stay.
+/// It closes a while after it is dropped. Spliced connections stay, except the syncer's.
 pub struct WakeListener {
     pub port: u16,
     shared: Arc<Shared>,
@@ -70,6 +70,7 @@ impl WakeListener {
     pub async fn open(
         seed: &str,
         on_request: impl Fn() + Send + Sync + 'static,
+        is_syncer: impl Fn(IpAddr) -> bool + Send + Sync + 'static,
         close: CancellationToken,
     ) -> io::Result<Self> {
         let mut ports =
@@ -82,7 +83,7 @@ impl WakeListener {
             }
         };
         let shared = Arc::new(Shared::new(on_request));
-        tokio::spawn(accept(listener, shared.clone(), close.clone()));
+        tokio::spawn(accept(listener, shared.clone(), is_syncer, close.clone()));
         Ok(Self { port, shared, _open: close.drop_guard() })
     }
 
@@ -105,17 +106,29 @@ fn candidates(seed: usize) -> impl Iterator<Item = u16> {
     PORTS.cycle().skip(seed % PORTS.len()).take(PORTS.len()).filter(|port| !BLOCKED.contains(port))
 }
 
-async fn accept(listener: TcpListener, shared: Arc<Shared>, closed: CancellationToken) {
+async fn accept(
+    listener: TcpListener,
+    shared: Arc<Shared>,
+    is_syncer: impl Fn(IpAddr) -> bool,
+    closed: CancellationToken,
+) {
+    let ended = CancellationToken::new();
     let permits = Arc::new(Semaphore::new(CONNECTIONS));
     let accept = async {
         while let Ok(permit) = permits.clone().acquire_owned().await {
-            let Ok((stream, _)) = listener.accept().await else {
+            let Ok((stream, peer)) = listener.accept().await else {
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
+            // The syncer's watches would take the users' places, and go through the operator for ever. They resume.
+            let (permit, cut) = if is_syncer(peer.ip().to_canonical()) {
+                (None, ended.clone())
+            } else {
+                (Some(permit), CancellationToken::new())
+            };
             let shared = shared.clone();
             tokio::spawn(async move {
-                if let Err(error) = shared.receive(stream).await {
+                if let Some(Err(error)) = cut.run_until_cancelled(Box::pin(shared.receive(stream))).await {
                     tracing::debug!(%error, "a connection to a sleeping tenant failed");
                 }
                 drop(permit);
@@ -127,6 +140,7 @@ async fn accept(listener: TcpListener, shared: Arc<Shared>, closed: Cancellation
         sleep(LINGER).await;
     };
     tokio::select! { () = accept => {}, () = close => {} }
+    ended.cancel();
 }
 
 impl Shared {
@@ -213,6 +227,27 @@ mod tests {
         };
         let (reply, ()) = tokio::join!(converse, serve);
         (reply, shared.last_request.lock().is_some())
+    }
+
+    #[tokio::test]
+    async fn only_the_syncers_connections_end_with_the_listener() {
+        for is_syncer in [true, false] {
+            let (api_server, listener) =
+                (TcpListener::bind("127.0.0.1:0").await.unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+            let (shared, closed) = (Arc::new(Shared::new(|| {})), CancellationToken::new());
+            shared.api_server.send_replace(api_server.local_addr().ok());
+            let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+            let accepting = tokio::spawn(accept(listener, shared, move |_| is_syncer, closed.clone()));
+            let (mut server, _) = api_server.accept().await.unwrap();
+            server.write_u8(1).await.unwrap();
+            client.read_u8().await.unwrap();
+            tokio::time::pause();
+            closed.cancel();
+            accepting.await.unwrap();
+            tokio::time::resume();
+            server.write_u8(2).await.unwrap();
+            assert_eq!(client.read_u8().await.is_err(), is_syncer);
+        }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use sublet_core::sleep::{SLEEP_REQUESTED, WAKE_REQUESTED};
 use super::host::Host;
 
 #[tokio::test(start_paused = true)]
-async fn a_tenant_stops_its_syncer_then_its_pods_then_its_api_and_wakes_in_the_other_order() {
+async fn a_tenant_stops_its_syncer_then_its_pods_then_its_api_and_starts_its_api_and_syncer_together() {
     let mut host = Host::running(json!({}), json!({})).await;
     let (copy, slice) = (host.put_copy(POD, "web"), ENDPOINT_SLICE.keyed(&host.names.wake_slice()));
 
@@ -21,8 +21,8 @@ async fn a_tenant_stops_its_syncer_then_its_pods_then_its_api_and_wakes_in_the_o
 
     host.annotate(WAKE_REQUESTED, &host.now.to_string());
     host.step_until(|host| host.replicas() != [0, 0]).await;
-    assert_eq!(host.replicas(), [1, 0]);
-    host.step_until(|host| host.replicas() == [1, 1]).await;
+    assert_eq!(host.replicas(), [1, 1]);
+    host.step().await;
     assert!(host.api.get(&slice).is_some(), "the Service would have no endpoint");
     let (labels, ready) = (json!({"kubernetes.io/service-name": "dev"}), json!({"conditions": {"ready": true}}));
     host.api.put(&ENDPOINT_SLICE.at("team", "dev-x"), json!({"metadata": {"labels": labels}, "endpoints": [ready]}));

@@ -75,7 +75,10 @@ fn ready(claim: &Value, uid: &str) -> Result<Step> {
     } else if !claim.is_observed() {
         return Ok(Step::Waiting("waiting for the operator".into()));
     } else if let Some(stall) = claim.condition("Stalled").filter(|stall| stall["status"] == "True") {
-        let advice = advice::on(claim, stall.text("reason")).unwrap_or_default();
+        // The reason is usually that of its tenant, if it has one.
+        let name = claim.at("status.virtualClusterName").as_str().unwrap_or(claim.name());
+        let subject = json!({"metadata": {"namespace": claim.namespace(), "name": name}});
+        let advice = advice::on(&subject, stall.text("reason")).unwrap_or_default();
         bail!("{}\n{advice}", wait::cause(claim, "Stalled"));
     }
     Ok(if claim.is_condition_true("Ready") { Step::Done } else { Step::Waiting(wait::cause(claim, "Ready")) })

@@ -74,7 +74,7 @@ async fn back_up_an_application(home: &Space) -> Result<(Value, Vec<String>)> {
     ensure!(backup.is_condition_true("Ready"), "{}", backup["status"]);
     let keys = keys_of(home, "source").await?;
     home.delete(VIRTUAL_CLUSTER, "source").await?;
-    Ok((json!({"file": backup.at("status.file"), "destination": destination, "skipSave": true}), keys))
+    Ok((json!({"file": backup.at("status.file"), "destination": destination}), keys))
 }
 
 /// A tenant's CAs, its service-account key and its admin's key.

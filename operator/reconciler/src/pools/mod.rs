@@ -5,6 +5,7 @@ mod controller;
 pub mod metrics;
 mod observe;
 mod pool;
+mod restore;
 mod spare;
 mod step;
 pub mod template;

@@ -11,6 +11,7 @@ use sublet_core::sleep::{self, ASLEEP, SLEEP_REQUESTED, WAKE_REQUESTED, requeste
 use sublet_crds::{CLAIM_UID_LABEL, Conditions, SleepPhase, VirtualCluster};
 
 use super::observe::{Observed, Pool};
+use super::restore;
 use super::template::TEMPLATE_HASH;
 use crate::condition::{READY, RESTORED, STALLED, has_reason, is_restoring};
 use crate::kinds::Kind;
@@ -73,7 +74,7 @@ fn assess<'a>(cluster: &'a VirtualCluster, pool: &Pool, now: Timestamp) -> Spare
     let transitions = [READY, BOOTSTRAPPED].map(|type_| cluster.condition(type_).map(|one| one.last_transition_time.0));
     let requests = [SLEEP_REQUESTED, WAKE_REQUESTED].map(|key| requested_at(cluster, key));
     // A restore takes as long as its data needs, and fails by itself.
-    let busy = is_restoring(cluster).then_some(now);
+    let busy = (is_restoring(cluster) || restore::is_restoring_namespace(cluster)).then_some(now);
     let changed = transitions.into_iter().chain(requests).chain([busy]).flatten().max().unwrap_or(created);
     let (rests, stalls) = (is_resting(cluster), is_stalled(cluster));
     let phase = if stalls {
@@ -126,6 +127,7 @@ pub fn request_sleep(patch: &mut Value, is_to_sleep: bool, now: Timestamp) {
 /// Whether someone has to act.
 pub fn is_stalled(cluster: &VirtualCluster) -> bool {
     cluster.is_condition_true(STALLED)
+        || restore::lacks_namespace(cluster)
         || cluster.spec.backups.restore.is_some()
             && has_reason(cluster, RESTORED, &[Reason::Failed, Reason::BackupRefused])
 }
@@ -148,6 +150,8 @@ pub fn problem(cluster: &VirtualCluster) -> Option<Problem> {
         } else {
             Reason::Waking.because("it is waking")
         })
+    } else if let Some(type_) = restore::pending(cluster) {
+        Some(said(type_))
     } else if !cluster.is_bootstrapped() {
         Some(said(BOOTSTRAPPED))
     } else if cluster.spec.expose.is_some() && !has_endpoint {

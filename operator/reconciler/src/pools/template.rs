@@ -38,6 +38,11 @@ pub fn check(pool: &VirtualClusterPoolSpec) -> Result<(), String> {
             "every tenant would make a Service of the same name",
         ),
         (needs_past, "template.spec.backups.restore", "a new tenant can be restored only from a file"),
+        (
+            is_ephemeral && spec.backups.restore.is_some(),
+            "template.spec.backups.restore",
+            "an ephemeral etcd cannot be restored",
+        ),
     ];
     let refusal = refusals.into_iter().find(|(applies, ..)| *applies);
     refusal.map_or(Ok(()), |(_, field, why)| Err(format!("spec.{field}: {why}")))
@@ -54,6 +59,10 @@ impl Template {
         cluster.unset("spec.ttlSeconds");
         // The class's default may be `Retain`.
         cluster.set("spec.deletionPolicy", "Delete");
+        // A new tenant has no objects, and a Job would take seconds to find that out.
+        if cluster.has("spec.backups.restore") && !cluster.has("spec.backups.restore.skipSave") {
+            cluster.set("spec.backups.restore.skipSave", true);
+        }
         cluster.set_label(POOL_LABEL, pool.name());
         let hash = hash(&[&cluster.to_string()]);
         cluster.set_label(TEMPLATE_HASH, hash);

@@ -3,4 +3,5 @@
 mod claims;
 mod histories;
 mod pools;
+mod restores;
 mod world;

@@ -17,7 +17,9 @@ async fn class_with_policy(home: &Space) -> Result<String> {
     create_for(&home.cluster, &home.name, &SECRET.at(OPERATOR_NAMESPACE, &home.name), secret).await?;
     destination.set("keySecretName", home.name.as_str());
     destination.set("s3.credentialsSecretName", home.name.as_str());
-    let policy = json!({"destination": destination, "schedule": "@yearly", "keep": 2, "volumes": {}, "required": true});
+    let mut policy =
+        json!({"destination": destination, "schedule": "@yearly", "keep": 2, "volumes": {}, "required": true});
+    policy.set("keepDeletedDays", 30);
     home.cluster.class(json!({"backups": policy})).await
 }
 
@@ -38,7 +40,11 @@ async fn a_class_backs_up_its_tenants_and_each_restores_only_its_own_or_what_it_
     app.run_with_claim("keeper").await?;
     app.exec("keeper", "echo written > /data/file").await?;
     tenant.create(&kept, json!({"stringData": {"word": "kept"}})).await?;
+    leave_deleted_tenants(&home, &class).await?;
     let file = an_old_file_expires(&home, &folder).await?;
+    let left = home.exec("s3", &format!("cd {FOLDER} && find gone _tenants/{class}/gone -type f | sort")).await?;
+    let markers = format!("_tenants/{class}/gone/lately");
+    ensure!(left == format!("{markers}/backed-up\n{markers}/deleted\ngone/lately/file.sublet"), "there are {left}");
     the_manuals_commands_open_it(&home, &format!("{folder}/{file}"), &derived_key(&home, &folder).await?).await?;
 
     let live = async {
@@ -63,6 +69,16 @@ async fn a_class_backs_up_its_tenants_and_each_restores_only_its_own_or_what_it_
     cloned.run("reader", pod("sleep 3600", json!({"spec": {"volumes": volumes}, "container": container}))).await?;
     ensure!(cloned.exec("reader", "cat /data/file").await? == "written");
     Ok(())
+}
+
+/// Two tenants that were last backed up years ago. Only one was found to be gone then.
+async fn leave_deleted_tenants(home: &Space, class: &str) -> Result<()> {
+    let script = format!(
+        "cd {FOLDER} && for file in gone/long-ago/file.sublet gone/long-ago/volumes/repository/config \
+         gone/lately/file.sublet _tenants/{class}/gone/long-ago/backed-up _tenants/{class}/gone/long-ago/deleted \
+         _tenants/{class}/gone/lately/backed-up; do mkdir -p $(dirname $file) && touch -t 202001010000 $file || exit; done"
+    );
+    home.exec("s3", &script).await.map(drop)
 }
 
 /// Takes the backup `second`, and returns its file. The old files have no VirtualClusterBackup, as on a new host.

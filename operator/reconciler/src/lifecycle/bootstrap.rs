@@ -40,7 +40,9 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     // One that was down may come back empty, so the task starts over.
     if is_off || !has_reason(cluster, READY, &[Reason::Ready]) {
         decision.cancel.push(TaskKind::Bootstrap);
-        decision.conditions.extend(is_used.then(|| last_reported(cluster)));
+        // Whoever waits for both conditions must not go on before that task has looked. The class may have changed too.
+        let is_unproven = !State::current(cluster).is_resting() && cluster.is_condition_true(BOOTSTRAPPED);
+        decision.conditions.extend(is_used.then(|| if is_unproven { pending() } else { last_reported(cluster) }));
         return Ok(decision);
     }
     let runs = Runs::of(observed);
@@ -95,13 +97,17 @@ pub fn under_way(observed: &Observed<'_>) -> Option<String> {
     (has_charts && (has_more || !Runs::of(observed).is_idle)).then(|| "its charts are being installed".to_owned())
 }
 
+fn pending() -> Condition {
+    let why = "the manifests and charts are applied once the tenant is Ready and awake";
+    Condition::true_unless(BOOTSTRAPPED, Some(Reason::BootstrapPending.because(why)))
+}
+
 /// The last condition for this generation is kept until a task has a new result.
 fn last_reported(cluster: &VirtualCluster) -> Condition {
     let Some(said) =
         cluster.condition(BOOTSTRAPPED).filter(|said| said.observed_generation == cluster.metadata.generation)
     else {
-        let why = "the manifests and charts are applied once the tenant is Ready and awake";
-        return Condition::true_unless(BOOTSTRAPPED, Some(Reason::BootstrapPending.because(why)));
+        return pending();
     };
     Condition::new(
         BOOTSTRAPPED,

@@ -266,6 +266,21 @@ async fn a_tenant_sleeps_only_after_its_charts_and_wakes_without_helm() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_tenant_that_wakes_to_a_changed_class_is_not_bootstrapped_before_it_has_the_change() {
+    let mut scene = Scene::new(json!({}), listing(&["agent"]));
+    scene.finish().await;
+    scene.host.annotate(SLEEP_REQUESTED, &scene.host.now.to_string());
+    scene.host.run_until("Asleep", "Requested").await;
+    scene.host.edit_class(only("agent", &json!({"version": "2.0.0"})));
+    scene.steps(3).await;
+    assert!(scene.host.api.list(JOB).is_empty());
+    scene.host.annotate(WAKE_REQUESTED, &scene.host.now.to_string());
+    scene.host.run_until("Ready", "Ready").await;
+    assert!(!VirtualCluster::parse(&scene.host.cluster()).unwrap().is_bootstrapped());
+    assert_eq!(scene.finish().await, ["upgrade agent"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_release_that_is_lost_or_upgraded_by_hand_is_put_back() {
     let mut scene = Scene::new(json!({}), listing(&["agent"]));
     scene.finish().await;

@@ -71,6 +71,10 @@ pub struct VirtualClusterClassSpec {
     pub cloud_identity: Option<crate::CloudIdentity>,
     /// How long tenants' certificates and replaced keys last.
     pub certificates: crate::Certificates,
+    /// Where to read which tenants' workloads have traffic, which then counts as use for `sleep.afterIdleSeconds`.
+    /// Default: traffic does not count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic_metrics: Option<crate::TrafficMetrics>,
     /// Who may scrape tenants' API servers.
     pub monitoring: crate::Monitoring,
     /// How long after their creation tenants are deleted. It applies to existing tenants too, after 24 hours' notice.

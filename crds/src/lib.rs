@@ -23,6 +23,7 @@ mod selector;
 mod sharing;
 mod sleep;
 mod status;
+mod usage;
 mod versions;
 mod volumes;
 
@@ -49,6 +50,7 @@ pub use selector::Selector;
 pub use sharing::*;
 pub use sleep::*;
 pub use status::*;
+pub use usage::*;
 pub use versions::*;
 pub use volumes::*;
 

@@ -46,6 +46,9 @@ pub struct VirtualClusterStatus {
     /// The tenant's sleep state, if it has ever been asked to sleep or wake.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sleep: Option<crate::SleepStatus>,
+    /// The changes that Flux or Argo CD could not apply to a tenant that uses sleep. Each wakes it at most once.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub git_ops: Vec<crate::GitOpsChange>,
     /// When the tenant's time to live ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Time>,

@@ -231,8 +231,11 @@ reasons! {
         Waking: "The tenant is starting after sleep. On `Asleep`."
             => "Wait. If it lasts, the condition `Ready` has the cause.",
         PutOff: "Sleep is due, but would lose the work of a pod, or interrupt an upgrade, a backup or a restore. \
-             On `Asleep`."
+             Or a GitOps tool has a change to apply, or the tenant's traffic is unknown. On `Asleep`."
             => "Wait for it to end. A pod can be stopped regardless with `sublet sleep <name> -n <namespace>`.",
+        TrafficUnknown: "The class's `trafficMetrics` cannot be read, so the tenant does not sleep for idleness. On \
+             `TrafficObserved`, which appears only while it is `False`."
+            => "Show the message to the host's admin. `sublet sleep <name> -n <namespace>` and a schedule still work.",
         InvalidRequest: "An annotation that asks for sleep or waking cannot be read. On `Asleep`."
             => "Remove the annotation that the message names, or set it to a time such as 2030-01-02T15:04:05Z.",
         EphemeralStore: "Sleep is asked for, but would lose the tenant's objects. On `Asleep`."

@@ -8,7 +8,7 @@ use sublet_core::patch;
 use sublet_core::report::Problem;
 use sublet_core::resource::{Address, DAEMON_SET, STATEFUL_SET};
 use sublet_core::sleep::State;
-use sublet_crds::Conditions;
+use sublet_crds::{Conditions, GitOpsChange};
 
 use crate::apply::is_same_owner;
 use crate::condition::{Condition, READY};
@@ -38,6 +38,8 @@ pub struct Decision {
     pub sleep: Option<State>,
     /// With `None`, the last reported ones are kept.
     pub charts: Option<Vec<sublet_crds::ChartStatus>>,
+    /// With none, the status keeps what it has.
+    pub git_ops: Option<Vec<GitOpsChange>>,
     pub external_endpoint: Option<String>,
     pub expires_at: Option<Timestamp>,
 }
@@ -63,6 +65,7 @@ impl Decision {
         self.waker = other.waker.or(self.waker.take());
         self.sleep = other.sleep.or(self.sleep);
         self.charts = other.charts.or(self.charts.take());
+        self.git_ops = other.git_ops.or(self.git_ops.take());
         self.external_endpoint = other.external_endpoint.or(self.external_endpoint.take());
         self.expires_at = other.expires_at.or(self.expires_at);
     }

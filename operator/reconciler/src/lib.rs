@@ -42,6 +42,7 @@ mod tenant_client;
 #[cfg(test)]
 mod tests;
 mod unclaimed_pvs;
+mod usage;
 mod versions;
 mod webhooks;
 mod write;

@@ -28,6 +28,7 @@ use crate::pki::Keys;
 use crate::records::{EtcdAccount, RestoreRecord};
 use crate::store::{ROUTED, Store};
 use crate::tasks::Tasks;
+use crate::usage::signals::{Signals, TenantSignals};
 use crate::versions::Running;
 use crate::write::Query;
 
@@ -35,6 +36,7 @@ use crate::write::Query;
 #[derive(Default)]
 pub struct Shared {
     pub drain_holds: HashMap<Key, Vec<DrainHold>>,
+    pub signals: Signals,
     /// The class that each tenant counts towards, even before the annotation that records it is written.
     pub counted_by: HashMap<Key, String>,
 }
@@ -80,6 +82,7 @@ pub struct Observed<'a> {
     /// The host's PVs that have no claim. `None` unless the class offers some, and they are being watched.
     pub unclaimed_pvs: Option<Arc<[Value]>>,
     pub drain_holds: Vec<DrainHold>,
+    pub signals: TenantSignals,
     pub tasks: Tasks,
     pub history: &'a History,
     /// What the operator has made for the tenant.
@@ -149,6 +152,7 @@ impl<'a> Observed<'a> {
             routed: if State::current(&cluster).is_resting() { routed(store, &names) } else { BTreeSet::new() },
             unclaimed_pvs: if offers_pvs { store.unclaimed_pvs.get() } else { None },
             drain_holds: shared.drain_holds.get(key).cloned().unwrap_or_default(),
+            signals: shared.signals.of(key, cluster.spec.class_name(), now),
             names,
             cluster,
             invalid_spec,

@@ -31,7 +31,7 @@ use crate::statistics::Statistics;
 use crate::store::{Store, WorkItem};
 use crate::versions::minor;
 use crate::webhooks::{self, Webhooks};
-use crate::{drains, install, metrics, node_labels, pools};
+use crate::{drains, install, metrics, node_labels, pools, usage};
 
 const WORKERS: usize = 8;
 /// The resync period of host-wide work.
@@ -106,7 +106,12 @@ async fn lead(api: Api, store: Arc<Store>, identity: Arc<Identity>) {
     let controller =
         Controller::new(Applier::new(api.clone(), store.clone()), Arc::new(Api::connect), Timestamp::now());
     let _leading = store.lead();
-    tokio::join!(join_all((0..WORKERS).map(|_| work(&controller, &identity))), drains::run(&controller, &api));
+    let signs_of_use = futures::future::join(usage::traffic::run(&controller), usage::gitops::run(&controller, &api));
+    tokio::join!(
+        join_all((0..WORKERS).map(|_| work(&controller, &identity))),
+        drains::run(&controller, &api),
+        Box::pin(signs_of_use)
+    );
 }
 
 async fn work(controller: &Controller, identity: &Identity) {

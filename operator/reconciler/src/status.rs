@@ -142,6 +142,11 @@ fn build(observed: &Observed<'_>, conditions: &[Condition], decision: &Decision)
         charts: decision.charts.clone().or_else(|| Some(cluster.status.as_ref()?.charts.clone())).unwrap_or_default(),
         drain_holds: observed.drain_holds.clone(),
         sleep: decision.sleep.map(State::to_status),
+        git_ops: decision
+            .git_ops
+            .clone()
+            .or_else(|| Some(cluster.status.as_ref()?.git_ops.clone()))
+            .unwrap_or_default(),
         expires_at: decision.expires_at.map(Time),
     };
     if let Some(earlier) = cluster.status.clone().filter(|_| decision.is_partial) {

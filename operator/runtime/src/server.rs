@@ -39,7 +39,7 @@ pub type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
 #[derive(Clone)]
 pub struct Caller(pub Bytes);
 
-pub(crate) fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {
+pub fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {
     CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect()
 }
 

@@ -21,6 +21,14 @@ const OF_CRDS: &str = "controllerName parentRef parentRefs parents spec.from spe
     source.persistentVolumeClaimName spec.source.persistentVolumeClaimName status.boundVolumeSnapshotContentName \
     status.creationTime status.error.message status.readyToUse \
     volumeSnapshotClassName status.ingress[].conditions[]";
+/// Of the objects of Flux and Argo CD, and of what the operator keeps of them.
+const OF_GITOPS: &str = "builtRevision chartVersion configDigest destination.name destination.server digest enabled \
+    isAutomated isPermitted isRefreshed lastReconciledStatus metadata.revision ociDigest operation \
+    operation.initiatedBy.automated operation.sync.revision operation.sync.revisions revisions spec.dependsOn \
+    spec.destination spec.interval spec.kubeConfig.secretRef.name spec.retryInterval spec.sourceRef \
+    spec.syncPolicy.automated status.artifact.revision status.helmChart status.history status.lastAppliedRevision \
+    status.lastAttemptedConfigDigest status.lastAttemptedRevision status.lastAttemptedRevisionDigest \
+    status.operationState status.sync.status status.virtualClusterName syncResult syncedSources";
 /// Of what is no stored object: audit events, reviews, discovery, etcd's replies, and Sublet's own facts and entries.
 const OF_OTHERS: &str = "extra omitStages requestURI stageTimestamp userAgent verb object object.deleteOptions \
     object.metadata.generation oldObject oldObject.metadata.generation gitVersion namespaced error.message permType \
@@ -98,7 +106,7 @@ fn every_path_that_the_code_names_is_in_a_schema() {
     for (module, code) in ["core", "reconciler", "runtime", "syncer"].into_iter().flat_map(super::modules) {
         for path in paths(&code) {
             let is_listed =
-                [OF_CRDS, OF_OTHERS].iter().any(|list| list.split_whitespace().any(|listed| listed == path));
+                [OF_CRDS, OF_GITOPS, OF_OTHERS].iter().any(|list| list.split_whitespace().any(|listed| listed == path));
             checked += 1;
             if !is_listed && !is_known(&definitions, path) {
                 unknown.push(format!("{module}: {path}"));

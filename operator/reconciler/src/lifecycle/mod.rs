@@ -29,6 +29,7 @@ mod sharing;
 mod sleep;
 mod spread;
 mod upgrade;
+mod usage;
 mod volume_data;
 mod volumes;
 pub mod wake_on_traffic;

@@ -20,6 +20,7 @@ use sublet_core::sleep::{self, ASLEEP, Cause, Phase, SLEEP_REQUESTED, Signs, Sta
 use sublet_core::sync::copy::is_copy;
 use sublet_crds::{Conditions, VirtualCluster, VirtualClusterBackup};
 
+use super::usage::Usage;
 use crate::condition::{Condition, RECONCILING, is_restoring};
 use crate::decision::Decision;
 use crate::history::ReadError;
@@ -47,11 +48,14 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
         active: observed.json(&CONFIG_MAP.keyed(&config.names.report())).and_then(|report| report.time(ACTIVE_AT)),
         needed: need.is_some(),
     };
+    let usage = Usage::of(config, observed, &mut decision);
+    let signs = Signs { knocked: signs.knocked.max(usage.knocked), active: signs.active.max(usage.active), ..signs };
     let (before, mut state) = (State::current(cluster), State::advance(cluster, signs));
     let (mut put_off_by, mut has_stopped) = (None, cluster.is_condition_true(ASLEEP));
     // A restore wakes no tenant, since it would only have to stop it again.
     let work = need.or_else(|| is_restoring(cluster).then(|| "a restore is under way".to_owned()));
     let work = work.or_else(|| super::bootstrap::under_way(observed));
+    let work = work.or_else(|| usage.puts_off(state.cause));
     if work.is_some() && state.is_resting() && !before.is_resting() {
         (state, put_off_by) = (before, work);
     } else if state.is_resting() && !has_stopped {

@@ -25,6 +25,7 @@ mod simulation;
 mod sleep;
 mod spread;
 mod upgrade;
+mod usage;
 mod volume_data;
 mod volumes;
 mod wake_on_traffic;

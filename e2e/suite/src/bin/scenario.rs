@@ -16,7 +16,12 @@ enum Scenario {
     /// Has upstream's example DRA driver prepare simulated GPUs for two tenants.
     DraExampleDriver { loaded: String },
     /// Has Flux create a tenant and deploy into it.
-    Flux { loaded: String },
+    Flux {
+        loaded: String,
+        /// Leaves out the steps that have nothing to do with sleep.
+        #[arg(long)]
+        only_sleep: bool,
+    },
     /// Has Karpenter add, consolidate and remove nodes under a tenant's pods.
     Karpenter { loaded: String },
     /// Compares the series of kube-state-metrics in a tenant with the tenant's objects and the host's.
@@ -54,7 +59,7 @@ async fn main() -> Result<()> {
         Scenario::KubeStateMetrics { loaded } => Box::pin(programs::kube_state_metrics::run(&loaded)).await,
         Scenario::Kueue { loaded } => Box::pin(programs::kueue::run(&loaded)).await,
         Scenario::Karpenter { loaded } => Box::pin(programs::karpenter::run(&loaded)).await,
-        Scenario::Flux { loaded } => Box::pin(programs::flux::run(&loaded)).await,
+        Scenario::Flux { loaded, only_sleep } => Box::pin(programs::flux::run_steps(&loaded, only_sleep)).await,
         Scenario::MetricsServer { loaded } => Box::pin(programs::metrics_server::run(&loaded)).await,
         Scenario::Migrate { loaded } => Box::pin(programs::migrate::run(&loaded)).await,
         Scenario::Restic { loaded } => Box::pin(programs::restic::run(&loaded)).await,

@@ -1,14 +1,16 @@
-//! Flux's source and kustomize controllers create a tenant, deploy into it and prune both, with the manual's YAML.
+//! Flux's source and kustomize controllers create a tenant, deploy into it, wake it and prune both, with the manual's YAML.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
 use sublet_core::resource::{DEPLOYMENT, NAMESPACE, POD, Resource, SECRET, SERVICE, VIRTUAL_CLUSTER};
+use sublet_core::sleep::{ASLEEP, SLEEP_REQUESTED};
 use sublet_runtime::api::Filter;
 
-use crate::{Cluster, Space, Tenant, WEB, pod, unique, within};
+use crate::{Cluster, Space, Tenant, WEB, pod, throughout, unique, within};
 
 const PAGE: &str = include_str!("../../../../docs/tenants/gitops.md");
 const BUCKET: Resource = Resource::new("source.toolkit.fluxcd.io/v1", "Bucket", "buckets");
@@ -25,21 +27,30 @@ const APPS_FILE: &str = "apps/dev/web.yaml";
 
 /// `loaded` has the directory of each controller's module, one to a line.
 pub async fn run(loaded: &str) -> Result<()> {
+    run_steps(loaded, false).await
+}
+
+/// [`run`], or only its steps that create the tenant and wake it.
+pub async fn run_steps(loaded: &str, only_sleep: bool) -> Result<()> {
     let space = Cluster::host().await?.space("flux").await?;
-    let outcome = scenario(&space, loaded).await;
+    let outcome = Box::pin(scenario(&space, loaded, only_sleep)).await;
     let removed = uninstall(&space, loaded).await;
     outcome.and(removed)
 }
 
-async fn scenario(space: &Space, loaded: &str) -> Result<()> {
+async fn scenario(space: &Space, loaded: &str, only_sleep: bool) -> Result<()> {
     for module in loaded.lines() {
         install(space, module).await?;
     }
     serve_source(space).await?;
     space.ready_pods("app in (source-controller,kustomize-controller)", 2).await?;
     let tenant = create(space).await?;
+    if only_sleep {
+        return wake(space, &tenant).await;
+    }
     change(space, &tenant).await?;
     reconcile_again(space, &tenant).await?;
+    wake(space, &tenant).await?;
     prune(space, &tenant).await
 }
 
@@ -231,6 +242,64 @@ async fn reconcile_again(space: &Space, tenant: &Tenant) -> Result<()> {
     ensure!(before == after, "a second reconcile changed {before} to {after}");
     println!("A second reconcile changed nothing, in {:.0?}", began.elapsed());
     Ok(())
+}
+
+/// Puts the tenant to sleep, and waits until Flux has found it so.
+async fn put_to_sleep(space: &Space, tenant: &Tenant) -> Result<()> {
+    let annotations = json!({SLEEP_REQUESTED: Timestamp::now()});
+    space.merge(VIRTUAL_CLUSTER, TENANT, json!({"metadata": {"annotations": annotations}})).await?;
+    tenant.until_condition(ASLEEP, "Requested").await?;
+    let request = unique("poll");
+    let annotations = json!({"reconcile.fluxcd.io/requestedAt": request});
+    space.merge(KUSTOMIZATION, APPS, json!({"metadata": {"annotations": annotations}})).await?;
+    let has_failed = |apps: &Value| {
+        apps.text("status.lastHandledReconcileAt") == request
+            && apps.condition("Ready").is_some_and(|ready| ready["status"] == "False")
+    };
+    space.until(KUSTOMIZATION, APPS, has_failed).await.map(drop)
+}
+
+/// For longer than one of Flux's retries.
+async fn stays_asleep(tenant: &Tenant, despite: &str) -> Result<()> {
+    throughout(Duration::from_secs(40), &format!("the tenant sleeps despite {despite}"), async || {
+        let cluster = tenant.host.get(&tenant.address).await?;
+        ensure!(cluster.is_condition_true(ASLEEP), "it has {}", cluster["status"]);
+        Ok(())
+    })
+    .await?;
+    println!("The tenant slept through {despite}");
+    Ok(())
+}
+
+/// Nothing here calls the tenant's API while it sleeps, since that would wake it.
+async fn wake(space: &Space, tenant: &Tenant) -> Result<()> {
+    put_to_sleep(space, tenant).await?;
+    commit(space, &format!("{}.yaml", unique("elsewhere")), &[]).await?;
+    let after = revision(space).await?;
+    space.until(KUSTOMIZATION, APPS, |apps| apps.text("status.lastAttemptedRevision") == after).await?;
+    stays_asleep(tenant, "polling, and a commit to another path").await?;
+
+    let mut invalid = workload("never");
+    invalid[0].set("spec.replicas", -1);
+    commit(space, APPS_FILE, &invalid).await?;
+    let is_refused =
+        |apps: &Value| apps.condition("Ready").is_some_and(|ready| ready.text("message").contains("replicas"));
+    within(TIMEOUT, "the tenant has woken and refused the commit", async || {
+        let apps = space.get(KUSTOMIZATION, APPS).await?;
+        ensure!(is_refused(&apps), "{APPS} has {}", apps["status"]);
+        Ok(())
+    })
+    .await?;
+    tenant.until_condition(ASLEEP, "Awake").await?;
+    put_to_sleep(space, tenant).await?;
+    stays_asleep(tenant, "a commit that has woken it once").await?;
+
+    let began = Instant::now();
+    let before = commit(space, APPS_FILE, &workload("awake")).await?;
+    until_applied(space, &before).await?;
+    println!("A commit woke the tenant, and was applied and healthy after {:.0?}", began.elapsed());
+    until_served(tenant, "awake").await?;
+    space.until(VIRTUAL_CLUSTER, TENANT, |cluster| !cluster.has("status.gitOps")).await.map(drop)
 }
 
 /// What a write by Flux would change, and a write of a status would not.

@@ -64,6 +64,7 @@ mod streams;
 mod support;
 mod tenancy;
 mod tokens;
+mod traffic;
 mod trial;
 mod trust_bundles;
 mod versions;

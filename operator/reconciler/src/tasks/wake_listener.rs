@@ -189,7 +189,7 @@ impl Shared {
         let mut body = Limited::new(body, BODY_LIMIT);
         let _ = timeout(STEP_DEADLINE, async { while let Some(Ok(_)) = body.frame().await {} }).await;
         if !wakes {
-            return server::failure(503, "this virtual cluster is asleep, and polling does not wake it");
+            return server::failure(503, "this virtual cluster is asleep or starting, and polling does not wake it");
         } else if timeout(HOLD, self.api_server.subscribe().wait_for(Option::is_some)).await.is_err() {
             return server::failure(503, "this virtual cluster is slow to wake: see the status of its VirtualCluster");
         }

@@ -11,6 +11,7 @@ use crate::backups::start;
 use crate::support::{claim, sublet};
 
 const SCRIPT: &str = "../../config/samples/ci/test-in-tenant.sh";
+const SPARES: &str = "sublet.dev/pool=ci,!sublet.dev/claim-uid";
 const TITLE: &str = "--keep \"$(exit 9)\"; `exit 9` ' a=b\nnext: line";
 /// Prints the application's data and overwrites it. Then it waits for a line, and ends with that as its code.
 const TESTS: &str = r#"
@@ -21,10 +22,10 @@ const TESTS: &str = r#"
     kubectl --namespace shop exec deployment/app -- sh -c 'echo used > /data/file' || exit
     echo "$data"; read -r code; exit "$code""#;
 
-/// One test, since each tenant that starts from a backup costs four Jobs and a start.
+/// Only one spare is waited for, since each costs several Jobs and a start.
 #[tokio::test]
 #[ignore = "long"]
-async fn each_ci_job_gets_a_backups_data_in_a_tenant_with_its_own_keys_and_lets_it_go() -> Result<()> {
+async fn a_ci_job_gets_a_backups_data_in_a_tenant_with_its_own_keys_and_lets_it_go_on_failure() -> Result<()> {
     let home = Cluster::host().await?.space("claims").await?;
     let (restore, source_keys) = back_up_an_application(&home).await?;
     let template = json!({"spec": {"controlPlane": {"optimizeFor": "Speed"}, "backups": {"restore": restore}}});
@@ -34,22 +35,21 @@ async fn each_ci_job_gets_a_backups_data_in_a_tenant_with_its_own_keys_and_lets_
     let refused = job(&home, &runner, "12; exit 0").output().await?;
     ensure!(refused.status.code() == Some(2) && home.list(VIRTUAL_CLUSTER_CLAIM, "").await?.is_empty(), "{refused:?}");
 
-    let mut keys = source_keys;
-    for code in [0, 7] {
-        let spare = until_full(&home).await?;
-        ensure!(spare.is_condition_true("Restored"), "the pool is full before its restore: {}", spare["status"]);
-        keys.extend(keys_of(&home, spare.name()).await?);
-        let ended = run_job(&home, &runner, spare.name(), code).await?;
-        ensure!(ended.status.code() == Some(code), "{ended:?}");
-        let claims = home.list(VIRTUAL_CLUSTER_CLAIM, "").await?;
-        ensure!(claims.iter().all(Json::is_terminating), "the job left {claims:?}");
-        eventually("the tenant is being destroyed", async || {
-            let tenant = home.cluster.api.get(&VIRTUAL_CLUSTER.of(&spare)).await?;
-            ensure!(tenant.is_none_or(|tenant| tenant.is_terminating()), "it is not");
-            Ok(())
-        })
-        .await?;
-    }
+    let spare = until_full(&home).await?;
+    ensure!(spare.is_condition_true("Restored"), "the pool is full before its restore: {}", spare["status"]);
+    let mut keys = [source_keys, keys_of(&home, spare.name()).await?].concat();
+    let ended = run_job(&home, &runner, spare.name(), 7).await?;
+    ensure!(ended.status.code() == Some(7), "{ended:?}");
+    let claims = home.list(VIRTUAL_CLUSTER_CLAIM, "").await?;
+    ensure!(claims.iter().all(Json::is_terminating), "the job left {claims:?}");
+    // The next spare has its keys before its restore, and the first shows that a restore brings none of the source's.
+    let next = within(bucket::PATIENCE, "the tenant is being destroyed, and the next has its keys", async || {
+        let tenant = home.cluster.api.get(&VIRTUAL_CLUSTER.of(&spare)).await?;
+        ensure!(tenant.is_none_or(|tenant| tenant.is_terminating()), "the claim's tenant stays");
+        keys_of(&home, home.list(VIRTUAL_CLUSTER, SPARES).await?.first().context("there is no spare")?.name()).await
+    })
+    .await?;
+    keys.extend(next);
     ensure!(keys.iter().collect::<BTreeSet<_>>().len() == keys.len(), "two tenants share a key or a certificate");
     Ok(())
 }
@@ -105,7 +105,7 @@ async fn runner(home: &Space) -> Result<Cluster> {
 async fn until_full(home: &Space) -> Result<Value> {
     within(bucket::PATIENCE, "the pool is full", async || {
         let pool = home.get(VIRTUAL_CLUSTER_POOL, "ci").await?;
-        let mut spares = home.list(VIRTUAL_CLUSTER, "sublet.dev/pool=ci,!sublet.dev/claim-uid").await?;
+        let mut spares = home.list(VIRTUAL_CLUSTER, SPARES).await?;
         let states: Vec<_> = spares.iter().map(|spare| spare["status"].to_string()).collect();
         ensure!(pool.is_condition_true("Ready") && spares.len() == 1, "it has {}, with {states:?}", pool["status"]);
         Ok(spares.remove(0))

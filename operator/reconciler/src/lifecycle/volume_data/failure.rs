@@ -71,7 +71,9 @@ mod tests {
             (error("no space left on device"), "/data/f: no space left on device"),
         ];
         for (line, cause) in cases {
-            let told = explain(&[line, error("lchown /data/f: no such file or directory")].join("\n")).unwrap();
+            // restic goes on after an error in a file, and says nothing after a fatal one.
+            let next = if line.contains("exit_error") { String::new() } else { error("lchown /data/f: no such file") };
+            let told = explain(&[line, next].join("\n")).unwrap();
             assert!(told.starts_with(cause) && !told.contains("lchown"), "{told}");
         }
         assert_eq!(explain("Killed"), None);

@@ -13,7 +13,7 @@ use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use sublet_core::names::hash;
 use tokio::time::timeout;
 
-use crate::repository::{list, remove};
+use crate::objects::{list, remove};
 use crate::storage;
 use crate::task::{DeletedTenants, Task};
 

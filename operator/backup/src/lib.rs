@@ -9,6 +9,7 @@ mod invalid;
 mod legacy;
 mod member;
 mod namespace;
+mod objects;
 mod prefix;
 mod relay;
 mod repository;

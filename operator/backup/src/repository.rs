@@ -9,14 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use futures::TryStreamExt;
-use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
+use object_store::{ObjectMeta, ObjectStore};
 use sublet_runtime::server;
 use tokio_util::sync::CancellationToken;
 
 use crate::invalid::Invalid;
+use crate::objects::{exists, list, remove};
 use crate::task::{Origin, Outcome};
 use crate::volumes::{self, Access, Greeting, REPOSITORY_PORT, SESSION_VARIABLES};
 
@@ -28,24 +27,6 @@ const ELSEWHERE: Invalid = Invalid("the volumes' data is not here: the destinati
 
 fn open(storage: Arc<dyn ObjectStore>, key: &str, origin: &Origin) -> Arc<dyn ObjectStore> {
     Arc::new(PrefixStore::new(storage, volumes::folder(key, &origin.cluster)))
-}
-
-pub async fn list(store: &dyn ObjectStore, folder: &str) -> object_store::Result<Vec<ObjectMeta>> {
-    store.list(Some(&folder.into())).try_collect().await
-}
-
-async fn exists(store: &dyn ObjectStore, path: &str) -> object_store::Result<bool> {
-    match store.head(&path.into()).await {
-        Err(object_store::Error::NotFound { .. }) => Ok(false),
-        found => found.map(|_| true),
-    }
-}
-
-pub async fn remove(store: &dyn ObjectStore, path: &Path) -> object_store::Result<()> {
-    match store.delete(path).await {
-        Err(object_store::Error::NotFound { .. }) => Ok(()),
-        result => result,
-    }
 }
 
 fn is_older(object: &ObjectMeta, age: Duration) -> bool {
@@ -112,6 +93,7 @@ pub async fn forget(storage: Arc<dyn ObjectStore>, key: &str, outcome: &Outcome)
 
 #[cfg(test)]
 mod tests {
+    use object_store::ObjectStoreExt;
     use object_store::memory::InMemory;
 
     use super::*;

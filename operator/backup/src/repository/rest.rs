@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use sublet_runtime::server::{self, Request, Response, text};
 use tokio::sync::{Mutex, Semaphore};
 
+use crate::objects;
 use crate::volumes::Access;
 
 const KINDS: [&str; 5] = ["data", "index", "keys", "locks", "snapshots"];
@@ -169,9 +170,9 @@ impl Service {
     /// config, so only the first is taken.
     async fn initialise(&self, kind: &str, path: &Path, content: Vec<u8>) -> Result<Response> {
         let _alone = self.initialising.lock().await;
-        let keys = super::list(&*self.store, "keys").await?;
+        let keys = objects::list(&*self.store, "keys").await?;
         let is_second_key = kind == "keys" && keys.iter().any(|key| key.location != *path);
-        if is_second_key || super::exists(&*self.store, "config").await? {
+        if is_second_key || objects::exists(&*self.store, "config").await? {
             return Ok(text(403, ""));
         }
         self.store.put(path, content.into()).await.map(|_| text(200, ""))

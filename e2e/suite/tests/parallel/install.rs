@@ -55,7 +55,11 @@ async fn the_host_accepts_every_sample() -> Result<()> {
     let space = Cluster::host().await?.space("samples").await?;
     let mut samples = Vec::new();
     for file in std::fs::read_dir(format!("{CONFIG}/samples"))? {
-        samples.extend(objects(&std::fs::read_to_string(file?.path())?)?.into_values());
+        // The sample CI job has a directory, and a test that runs it.
+        let path = file?.path();
+        if path.is_file() {
+            samples.extend(objects(&std::fs::read_to_string(path)?)?.into_values());
+        }
     }
     // A dry run does not make the samples' own namespace, so they go into one that exists.
     for sample in &mut samples {

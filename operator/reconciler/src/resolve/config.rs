@@ -149,7 +149,12 @@ impl<'a> Config<'a> {
             service_ranges: service_cidr.spec.and_then(|spec| spec.cidrs).unwrap_or_default(),
             backup_schedule: backup_schedule.map_err(|why| {
                 let why = format!("spec.backups: {why}");
-                if backups.schedule == spec.backups.schedule { invalid(why) } else { invalid_class(spec, why) }
+                let has_own_zone = backups.time_zone.is_some() && backups.time_zone == spec.backups.time_zone;
+                if has_own_zone || backups.schedule == spec.backups.schedule {
+                    invalid(why)
+                } else {
+                    invalid_class(spec, why)
+                }
             })?,
             backups,
         })

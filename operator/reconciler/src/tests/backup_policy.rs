@@ -203,3 +203,13 @@ async fn folders_expire_only_if_the_class_says_so_and_never_that_of_a_tenant_or_
     assert_eq!(back_up(&mut host, "b", json!({"clusterName": "dev"})).await, rule);
     assert_eq!(back_up(&mut host, "c", json!({"clusterName": "dev", "destination": destination()})).await, Value::Null);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_unknown_time_zone_under_a_classs_schedule_is_the_tenants_mistake() {
+    let mut host = with_class_destination().await;
+    host.edit_class(json!({"backups": {"schedule": "@daily"}}));
+    host.edit(json!({"backups": {"timeZone": "Mars/Olympus"}}));
+    host.run_until("Stalled", "InvalidSpec").await;
+    let stalled = host.condition("Stalled");
+    assert!(stalled.text("message").starts_with("spec.backups: "), "{stalled}");
+}

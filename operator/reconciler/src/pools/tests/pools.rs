@@ -56,7 +56,8 @@ async fn a_changed_template_replaces_the_spares_without_emptying_the_pool_and_le
         let held = world.add_claim("a");
         world.run().await;
         world.edit(&pool(), json!({"template": {"spec": {"version": "1.33"}}}));
-        for _ in 0..8 {
+        // At the limit, each of the five takes a step to go and a step to start.
+        for _ in 0..12 {
             world.step().await;
             assert!(world.counts()[0] >= least && world.tenants().len() <= most, "{:?}", world.counts());
         }

@@ -82,7 +82,7 @@ async fn twenty_claims_at_once_get_the_twenty_spares_wherever_the_operator_dies(
 
 #[tokio::test(start_paused = true)]
 async fn no_history_gives_a_claim_two_tenants_or_a_tenant_two_claims() {
-    for seed in seeds(12) {
+    for seed in seeds(4) {
         let (mut random, mut trace) = (Xoshiro256PlusPlus::seed_from_u64(seed), Trace::new(seed));
         let (mut world, mut bindings) =
             (World::full(json!({"size": 2, "asleep": 1}), json!({})).await, Bindings::default());

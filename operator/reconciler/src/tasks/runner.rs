@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use sublet_core::json::Json;
+use sublet_core::names::COMPONENT;
 use sublet_core::resource::{Address, Key, POD};
 use sublet_runtime::api::Credentials;
 use tokio::sync::{OnceCell, Semaphore};
@@ -24,7 +25,6 @@ use super::volumes::VolumeTask;
 use super::wake_listener::{Listen, WakeListener};
 use super::waker::{WakerSpec, Wakers};
 use crate::apply::Applier;
-use crate::decision::component;
 use crate::etcd_cluster::EtcdCluster;
 use crate::kinds::Kind;
 use crate::names::SYNCER;
@@ -218,7 +218,7 @@ impl Runner {
             let is_near = |at: &Address| at.resource == POD && at.key.namespace == names.operator_namespace;
             let mut near = pods.owned_by(&names).into_iter().filter(is_near).filter_map(|at| pods.json(&at));
             near.any(|pod| {
-                component(&pod) == SYNCER
+                pod.label(COMPONENT) == Some(SYNCER)
                     && pod.items("status.podIPs").iter().any(|own| own.text("ip").parse() == Ok(ip))
             })
         };

@@ -59,7 +59,9 @@ async fn install(space: &Space, module: &str) -> Result<()> {
     let host = &space.cluster;
     let crds = format!("--filename={module}/config/crd/bases");
     host.kubectl(&["apply", "--server-side", &crds]).await?;
-    host.kubectl(&["wait", "--for=condition=Established", &crds]).await?;
+    // kubectl fails on a CRD that has no conditions yet.
+    let wait = ["wait", "--for=condition=Established", &crds];
+    within(TIMEOUT, "the CRDs are established", async || host.kubectl(&wait).await).await?;
     for part in ["rbac", "manager"] {
         let manifests = host.kubectl(&["kustomize", &format!("{module}/config/{part}")]).await?;
         let manifests = manifests

@@ -349,6 +349,158 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     helm.sh/resource-policy: keep
+  name: virtualclusterclaims.sublet.dev
+spec:
+  group: sublet.dev
+  names:
+    categories:
+    - sublet
+    kind: VirtualClusterClaim
+    plural: virtualclusterclaims
+    shortNames:
+    - vcclaim
+    singular: virtualclusterclaim
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .spec.poolName
+      name: Pool
+      type: string
+    - jsonPath: .status.virtualClusterName
+      name: Cluster
+      type: string
+    - jsonPath: .status.expiresAt
+      name: Expires
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Takes one tenant from a pool. Deleting the claim destroys the
+          tenant.
+        properties:
+          spec:
+            description: Takes one tenant from a pool. Deleting the claim destroys
+              the tenant.
+            properties:
+              poolName:
+                description: The VirtualClusterPool in this namespace. Immutable.
+                maxLength: 32
+                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                type: string
+                x-kubernetes-validations:
+                - message: cannot change, because a claim gets one tenant. Create
+                    another claim
+                  rule: self == oldSelf
+              ttlSeconds:
+                description: |-
+                  Deletes the claim, and so its tenant, this long after the claim's creation. It can be changed. Default: the
+                  `ttlSeconds` of the pool's template, or else the class's, or never.
+                format: int64
+                minimum: 1
+                type: integer
+            required:
+            - poolName
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: What the operator last observed. It follows kstatus.
+            properties:
+              conditions:
+                description: |-
+                  `Ready` once the Secret `CLAIM-kubeconfig` works and the tenant's bootstrap is healthy, `Reconciling` until
+                  then, and `Stalled` if someone has to act.
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition
+                        transitioned from one status to another. This should be when
+                        the underlying condition changed.  If that is not known, then
+                        using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating
+                        details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation
+                        that the condition was set based upon. For instance, if .metadata.generation
+                        is currently 12, but the .status.conditions[x].observedGeneration
+                        is 9, the condition is out of date with respect to the current
+                        state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating
+                        the reason for the condition's last transition. Producers
+                        of specific condition types may define expected values and
+                        meanings for this field, and whether the values are considered
+                        a guaranteed API. The value should be a CamelCase string.
+                        This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              expiresAt:
+                description: When the claim and its tenant are deleted.
+                format: date-time
+                type: string
+              observedGeneration:
+                description: The generation of the spec that the conditions describe.
+                format: int64
+                type: integer
+              virtualClusterName:
+                description: The VirtualCluster in this namespace that the claim holds.
+                type: string
+            type: object
+        required:
+        - spec
+        title: VirtualClusterClaim
+        type: object
+        x-kubernetes-validations:
+        - message: 'metadata.name starts a Secret''s name: use at most 242 characters'
+          rule: size(self.metadata.name) <= 242
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+# Source: sublet/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
   name: virtualclusterclasses.sublet.dev
 spec:
   group: sublet.dev
@@ -562,6 +714,14 @@ spec:
                     maximum: 1000
                     minimum: 1
                     type: integer
+                  keepDeletedDays:
+                    description: |-
+                      For how many days the backups of a deleted tenant stay at this destination. Then its whole folder is deleted,
+                      unless a VirtualCluster of its name exists again, or `clones` names it as `from`. Default: for ever.
+                    format: int64
+                    maximum: 36500
+                    minimum: 1
+                    type: integer
                   required:
                     description: 'Refuses a tenant''s own settings in place of these.
                       Default: false.'
@@ -665,8 +825,174 @@ spec:
                 x-kubernetes-validations:
                 - message: a schedule needs a destination
                   rule: '!has(self.schedule) || has(self.destination)'
+                - message: keepDeletedDays needs a destination
+                  rule: '!has(self.keepDeletedDays) || has(self.destination)'
                 - message: required backups need a schedule
                   rule: '!self.?required.orValue(false) || has(self.schedule)'
+              bootstrap:
+                description: Manifests and Helm charts that every tenant gets, before
+                  its own.
+                properties:
+                  charts:
+                    description: |-
+                      Helm releases, installed in this order after the sources. The ConfigMaps and Secrets that they name are in the
+                      operator's namespace. Default: none.
+                    items:
+                      properties:
+                        chart:
+                          description: 'The chart''s name in the repository. Default:
+                            the release''s.'
+                          maxLength: 253
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          type: string
+                        configMapName:
+                          description: In place of a repository, a labelled ConfigMap
+                            whose one entry is a chart as `helm package` writes it.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        keep:
+                          description: 'Leaves the release installed when this entry
+                            is removed. Default: false, so it is uninstalled.'
+                          type: boolean
+                        name:
+                          description: The release's name.
+                          maxLength: 53
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        namespace:
+                          description: 'The release''s namespace in the tenant, which
+                            is created if it is missing. Default: `default`.'
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        plainHTTP:
+                          description: 'Reaches an OCI registry without TLS. Default:
+                            false.'
+                          type: boolean
+                        repository:
+                          description: |-
+                            The URL of a chart repository (`https://` or `http://`), or of a path in an OCI registry (`oci://`), without the
+                            chart's name and without credentials.
+                          maxLength: 1024
+                          pattern: ^(https?|oci)://[^\s/@]+(/\S*)?$
+                          type: string
+                        secretName:
+                          description: 'A labelled Secret for the repository, with
+                            `username` and `password`, or `ca.crt`, or all three.
+                            Default: none.'
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        skipWait:
+                          description: 'Counts the release as installed before its
+                            objects are ready. Default: false.'
+                          type: boolean
+                        timeoutSeconds:
+                          description: 'How long Helm waits for each hook, and for
+                            the release''s objects to be ready. Default: 300.'
+                          format: int64
+                          maximum: 3600
+                          minimum: 1
+                          type: integer
+                        values:
+                          description: 'Values, which override those of `valuesFrom`.
+                            Default: none.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        valuesFrom:
+                          description: 'Files of values in labelled ConfigMaps and
+                            Secrets. A later one overrides an earlier one. Default:
+                            none.'
+                          items:
+                            properties:
+                              key:
+                                description: 'The entry that holds the file. Default:
+                                  `values.yaml`.'
+                                maxLength: 253
+                                pattern: ^[-._A-Za-z0-9]+$
+                                type: string
+                              kind:
+                                description: '`ConfigMap` or `Secret`.'
+                                enum:
+                                - ConfigMap
+                                - Secret
+                                type: string
+                              name:
+                                description: The object's name.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                            required:
+                            - kind
+                            - name
+                            type: object
+                          maxItems: 8
+                          type: array
+                        version:
+                          description: |-
+                            The chart's version, or a range. A range is resolved only when the release is installed or changed. Default:
+                            the newest at that time.
+                          maxLength: 128
+                          pattern: ^[-A-Za-z0-9.+_*^~<>=!|, ]+$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: a chart has either repository or configMapName
+                        rule: has(self.repository) != has(self.configMapName)
+                      - message: chart, version and secretName go with repository
+                        rule: has(self.repository) || !(has(self.chart) || has(self.version)
+                          || has(self.secretName))
+                      - message: plainHTTP goes with an oci:// repository
+                        rule: '!has(self.plainHTTP) || !self.plainHTTP || has(self.repository)
+                          && self.repository.startsWith(''oci://'')'
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-validations:
+                    - message: two charts have the same name
+                      rule: self.all(one, self.exists_one(other, other.name == one.name))
+                  resources:
+                    description: |-
+                      Requests and limits for the Jobs that run Helm, for tenants' own charts too. Default: requests of `50m` and
+                      `128Mi`.
+                    properties:
+                      limits:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                        description: As in a container's `resources`.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                        description: As in a container's `resources`.
+                        type: object
+                    type: object
+                  sources:
+                    description: |-
+                      ConfigMaps and Secrets of the operator's namespace, each entry of which is a YAML or JSON file. They must have
+                      the label `sublet.dev/bootstrap=true`. Default: none.
+                    items:
+                      properties:
+                        kind:
+                          description: '`ConfigMap` or `Secret`.'
+                          enum:
+                          - ConfigMap
+                          - Secret
+                          type: string
+                        name:
+                          description: The object's name.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
+                type: object
               certificates:
                 description: How long tenants' certificates and replaced keys last.
                 properties:
@@ -1017,6 +1343,11 @@ spec:
                     description: 'With its tag, for every tenant whatever its version.
                       A change upgrades them all. Default: the catalogue''s.'
                     type: string
+                  helm:
+                    description: |-
+                      With its tag, for bootstrap charts. It needs Helm 4 as `helm`, and a writable `/tmp`. Default:
+                      `docker.io/alpine/helm:4.2.0`.
+                    type: string
                   registry:
                     description: 'The registry, with any path before the images''
                       names. Default: `registry.k8s.io`.'
@@ -1047,9 +1378,9 @@ spec:
                     type: integer
                   podBurst:
                     description: |-
-                      How many pods a tenant may queue at the host's scheduler at once, where other tenants' pods wait behind them.
-                      The allowance refills over ten minutes. Beyond it, pods are created on the host only as fast as the scheduler
-                      processes them. Default: 1000.
+                      How many pods a tenant may queue at the host's scheduler out of turn, where other tenants' pods wait behind
+                      them. The allowance refills over ten minutes. Beyond it, pods are created on the host only as fast as the
+                      scheduler processes them. Default: 1000 pods of PodGroups or for other schedulers, and no other pod.
                     format: int64
                     minimum: 0
                     type: integer
@@ -1568,6 +1899,41 @@ spec:
                         type: object
                     type: object
                 type: object
+              trafficMetrics:
+                description: |-
+                  Where to read which tenants' workloads have traffic, which then counts as use for `sleep.afterIdleSeconds`.
+                  Default: traffic does not count.
+                properties:
+                  headers:
+                    additionalProperties:
+                      type: string
+                    description: 'More HTTP headers, such as `X-Scope-OrgID`. Default:
+                      none.'
+                    maxProperties: 8
+                    type: object
+                  query:
+                    description: |-
+                      An instant query that looks back a minute or more. A series above 0 is use of the tenant whose workload
+                      namespace is in one of its labels' values. A result with no series counts as a failure.
+                    maxLength: 2000
+                    minLength: 1
+                    type: string
+                  secretName:
+                    description: |-
+                      A Secret in the operator's namespace with any of `token`, `username` and `password`, `ca.crt`, and `tls.crt`
+                      and `tls.key`. Default: none.
+                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                    type: string
+                  url:
+                    description: 'A server with the HTTP API of Prometheus, without
+                      `/api/v1/query`: `http://prometheus.monitoring:9090`.'
+                    maxLength: 500
+                    pattern: ^https?://[^\s/?#@]+(/[^\s?#]*)?$
+                    type: string
+                required:
+                - query
+                - url
+                type: object
               ttl:
                 description: |-
                   How long after their creation tenants are deleted. It applies to existing tenants too, after 24 hours' notice.
@@ -1914,6 +2280,1599 @@ spec:
         type: object
     served: true
     storage: true
+---
+# Source: sublet/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: virtualclusterpools.sublet.dev
+spec:
+  group: sublet.dev
+  names:
+    categories:
+    - sublet
+    kind: VirtualClusterPool
+    plural: virtualclusterpools
+    shortNames:
+    - vcpool
+    singular: virtualclusterpool
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .spec.size
+      name: Size
+      type: integer
+    - jsonPath: .status.ready
+      name: Available
+      type: integer
+    - jsonPath: .status.asleep
+      name: Asleep
+      type: integer
+    - jsonPath: .status.claimed
+      name: Claimed
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Keeps spare VirtualClusters ready in its namespace, for claims
+          to take.
+        properties:
+          spec:
+            description: Keeps spare VirtualClusters ready in its namespace, for claims
+              to take.
+            properties:
+              asleep:
+                description: 'How many more spares are installed and then put to sleep.
+                  Default: 0.'
+                format: int64
+                maximum: 500
+                minimum: 0
+                type: integer
+              size:
+                description: How many spares are kept awake and ready.
+                format: int64
+                maximum: 500
+                minimum: 0
+                type: integer
+              template:
+                description: |-
+                  What each tenant is created from. A change replaces the spares gradually, and leaves claimed tenants as they
+                  are. Default: a VirtualCluster with no spec.
+                properties:
+                  metadata:
+                    description: Labels and annotations for each VirtualCluster.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Keys under `sublet.dev` are refused.
+                        maxProperties: 32
+                        type: object
+                        x-kubernetes-validations:
+                        - message: each key is a qualified name, such as example.com/team
+                          rule: self.all(key, !format.qualifiedName().validate(key).hasValue())
+                      labels:
+                        additionalProperties:
+                          pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                          type: string
+                        description: Keys under `sublet.dev` are refused.
+                        maxProperties: 32
+                        type: object
+                        x-kubernetes-validations:
+                        - message: each key is a qualified name, such as example.com/team
+                          rule: self.all(key, !format.qualifiedName().validate(key).hasValue())
+                    type: object
+                  spec:
+                    description: The spec of each VirtualCluster. Its `ttlSeconds`
+                      and `sleep` apply from the claim on.
+                    properties:
+                      access:
+                        description: Authentication and audit logging for the tenant's
+                          API. A change restarts the API server.
+                        properties:
+                          audit:
+                            description: 'Writes an audit log to the API server''s
+                              standard output. `{}` logs who did what. Default: no
+                              log.'
+                            properties:
+                              level:
+                                description: 'For requests that no rule matches. Secrets
+                                  and tokens never get more than `Metadata`. Default:
+                                  `Metadata`.'
+                                enum:
+                                - None
+                                - Metadata
+                                - Request
+                                - RequestResponse
+                                type: string
+                              rules:
+                                description: 'As in a Kubernetes audit policy: the
+                                  first rule that matches a request gives its level.
+                                  Default: none.'
+                                items:
+                                  properties:
+                                    level:
+                                      description: 'How much of a matching request
+                                        is logged. Default: `Metadata`.'
+                                      enum:
+                                      - None
+                                      - Metadata
+                                      - Request
+                                      - RequestResponse
+                                      type: string
+                                    namespaces:
+                                      description: 'The namespaces that it matches;
+                                        the empty name stands for cluster-scoped objects.
+                                        Default: all.'
+                                      items:
+                                        type: string
+                                      type: array
+                                    nonResourceURLs:
+                                      description: 'The non-resource URLs that it
+                                        matches. A final `*` matches any ending. Default:
+                                        all.'
+                                      items:
+                                        pattern: ^(\*|/[^*]*\*?)$
+                                        type: string
+                                      type: array
+                                    resources:
+                                      description: 'The resources that it matches.
+                                        Default: all.'
+                                      items:
+                                        properties:
+                                          group:
+                                            description: 'The API group. Default:
+                                              the core group.'
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)?$
+                                            type: string
+                                          resources:
+                                            description: 'Such as `pods` or `pods/exec`.
+                                              Default: all of the group.'
+                                            items:
+                                              type: string
+                                            type: array
+                                        type: object
+                                      type: array
+                                    userGroups:
+                                      description: 'The groups whose members it matches.
+                                        Default: all.'
+                                      items:
+                                        type: string
+                                      type: array
+                                    users:
+                                      description: 'The users that it matches. Default:
+                                        all.'
+                                      items:
+                                        type: string
+                                      type: array
+                                    verbs:
+                                      description: 'The verbs that it matches. Default:
+                                        all.'
+                                      items:
+                                        type: string
+                                      type: array
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: a rule with nonResourceURLs takes neither
+                                      resources nor namespaces
+                                    rule: '!has(self.nonResourceURLs) || !has(self.resources)
+                                      && !has(self.namespaces)'
+                                maxItems: 64
+                                type: array
+                            type: object
+                          oidc:
+                            description: 'The OIDC providers whose ID tokens the tenant''s
+                              API server accepts. Default: none.'
+                            items:
+                              properties:
+                                audiences:
+                                  description: A token must be meant for one of these,
+                                    usually a client ID.
+                                  items:
+                                    maxLength: 512
+                                    minLength: 1
+                                    type: string
+                                  maxItems: 16
+                                  minItems: 1
+                                  type: array
+                                  x-kubernetes-list-type: set
+                                certificateAuthority:
+                                  description: 'The CA certificates that verify the
+                                    provider, as PEM. Default: the public CAs in the
+                                    API server''s image.'
+                                  maxLength: 32768
+                                  type: string
+                                groups:
+                                  description: 'Where the user''s groups come from.
+                                    Default: the claim `groups`.'
+                                  properties:
+                                    claim:
+                                      description: 'The token''s claim. Default: `sub`
+                                        for the name, and `groups` for the groups.'
+                                      maxLength: 256
+                                      minLength: 1
+                                      type: string
+                                    prefix:
+                                      description: 'Put before each value, and may
+                                        be empty. Default: `oidc:`, which only one
+                                        provider may leave implied.'
+                                      maxLength: 256
+                                      type: string
+                                  type: object
+                                issuer:
+                                  description: The provider's HTTPS URL, exactly as
+                                    in its tokens' `iss` claim.
+                                  maxLength: 512
+                                  pattern: ^https://([-A-Za-z0-9.]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[-A-Za-z0-9._~:/@+=,]*)?$
+                                  type: string
+                                requiredClaims:
+                                  additionalProperties:
+                                    type: string
+                                  description: 'Claims that a token must have, with
+                                    exactly these values. Default: none.'
+                                  maxProperties: 16
+                                  type: object
+                                username:
+                                  description: 'Where the user''s name comes from.
+                                    Default: the claim `sub`.'
+                                  properties:
+                                    claim:
+                                      description: 'The token''s claim. Default: `sub`
+                                        for the name, and `groups` for the groups.'
+                                      maxLength: 256
+                                      minLength: 1
+                                      type: string
+                                    prefix:
+                                      description: 'Put before each value, and may
+                                        be empty. Default: `oidc:`, which only one
+                                        provider may leave implied.'
+                                      maxLength: 256
+                                      type: string
+                                  type: object
+                              required:
+                              - audiences
+                              - issuer
+                              type: object
+                            maxItems: 16
+                            type: array
+                            x-kubernetes-list-map-keys:
+                            - issuer
+                            x-kubernetes-list-type: map
+                        type: object
+                      argocd:
+                        description: 'Registers the tenant with the host''s Argo CD,
+                          if the class allows it. `{}` is enough. Default: not registered.'
+                        properties:
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: 'For the cluster Secret. The class''s `argocd.allowedLabels`
+                              must list each key. Default: none.'
+                            maxProperties: 32
+                            type: object
+                        type: object
+                      backups:
+                        description: Where and when the tenant is backed up, and what
+                          it is to be restored from.
+                        properties:
+                          destination:
+                            description: 'Where this tenant''s backups go. Default:
+                              the class''s destination, if it has one.'
+                            properties:
+                              azure:
+                                description: A container of Azure Blob Storage.
+                                properties:
+                                  account:
+                                    description: The storage account.
+                                    pattern: ^[a-z0-9]{3,24}$
+                                    type: string
+                                  container:
+                                    description: The container, which must exist.
+                                    pattern: ^[a-z0-9][-a-z0-9]{2,62}$
+                                    type: string
+                                  credentialsSecretName:
+                                    description: 'The Secret in this namespace with
+                                      the entry `AZURE_STORAGE_ACCOUNT_KEY`. Default:
+                                      workload identity.'
+                                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                    type: string
+                                  prefix:
+                                    description: 'The folder in the container. Default:
+                                      none.'
+                                    pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                    type: string
+                                required:
+                                - account
+                                - container
+                                type: object
+                              gcs:
+                                description: A bucket of Google Cloud Storage.
+                                properties:
+                                  bucket:
+                                    description: The bucket, which must exist.
+                                    pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                    type: string
+                                  credentialsSecretName:
+                                    description: 'The Secret in this namespace whose
+                                      entry `GOOGLE_SERVICE_ACCOUNT_KEY` is a key
+                                      file. Default: workload identity.'
+                                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                    type: string
+                                  prefix:
+                                    description: 'The folder in the bucket. Default:
+                                      none.'
+                                    pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                    type: string
+                                required:
+                                - bucket
+                                type: object
+                              keySecretName:
+                                description: |-
+                                  The Secret in this namespace whose entry `key`, 32 or more random characters, encrypts the files. Keep a copy
+                                  elsewhere: nothing can be restored without it.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                              s3:
+                                description: A bucket of S3-compatible storage.
+                                properties:
+                                  bucket:
+                                    description: The bucket, which must exist.
+                                    pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                    type: string
+                                  credentialsSecretName:
+                                    description: |-
+                                      The Secret in this namespace with the entries `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and `ca.crt` if
+                                      the server uses a private CA. Default: workload identity.
+                                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                    type: string
+                                  endpoint:
+                                    description: The server, without the bucket, such
+                                      as `https://s3.eu-west-1.amazonaws.com`.
+                                    pattern: ^https?://([A-Za-z0-9][-A-Za-z0-9.]{0,252}|\[[0-9a-fA-F:]{2,39}\])(:[0-9]{1,5})?$
+                                    type: string
+                                  prefix:
+                                    description: 'The folder in the bucket. Default:
+                                      none.'
+                                    pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                    type: string
+                                  region:
+                                    description: 'The bucket''s region. Default: `us-east-1`.'
+                                    pattern: ^[-A-Za-z0-9]{1,63}$
+                                    type: string
+                                required:
+                                - bucket
+                                - endpoint
+                                type: object
+                              serviceAccountName:
+                                description: |-
+                                  The ServiceAccount in this namespace that the Jobs run as, for workload identity. It needs the label
+                                  `sublet.dev/backups=true`. Default: the namespace's default.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                              volume:
+                                description: A PVC.
+                                properties:
+                                  claimName:
+                                    description: The PersistentVolumeClaim in this
+                                      namespace.
+                                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                    type: string
+                                required:
+                                - claimName
+                                type: object
+                            required:
+                            - keySecretName
+                            type: object
+                            x-kubernetes-validations:
+                            - message: give either s3 or volume, or gcs or azure
+                              rule: '[has(self.s3), has(self.gcs), has(self.azure),
+                                has(self.volume)].exists_one(given, given)'
+                            - message: give a credentialsSecretName, or a serviceAccountName
+                                for workload identity
+                              rule: has(self.volume) || has(self.serviceAccountName)
+                                || self.?s3.?credentialsSecretName.hasValue() || self.?gcs.?credentialsSecretName.hasValue()
+                                || self.?azure.?credentialsSecretName.hasValue()
+                          keep:
+                            description: 'How many scheduled backups to keep. Older
+                              ones are deleted, with their files. Default: the class''s,
+                              or 7.'
+                            format: int64
+                            maximum: 1000
+                            minimum: 1
+                            type: integer
+                          restore:
+                            description: |-
+                              Replaces all of the tenant's objects, once. To ask again for what was restored, refused or has failed, remove
+                              `restore` and add it. Default: none.
+                            properties:
+                              destination:
+                                description: 'Where the file is. Default: `backups.destination`,
+                                  or else the class''s.'
+                                properties:
+                                  azure:
+                                    description: A container of Azure Blob Storage.
+                                    properties:
+                                      account:
+                                        description: The storage account.
+                                        pattern: ^[a-z0-9]{3,24}$
+                                        type: string
+                                      container:
+                                        description: The container, which must exist.
+                                        pattern: ^[a-z0-9][-a-z0-9]{2,62}$
+                                        type: string
+                                      credentialsSecretName:
+                                        description: 'The Secret in this namespace
+                                          with the entry `AZURE_STORAGE_ACCOUNT_KEY`.
+                                          Default: workload identity.'
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                      prefix:
+                                        description: 'The folder in the container.
+                                          Default: none.'
+                                        pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                        type: string
+                                    required:
+                                    - account
+                                    - container
+                                    type: object
+                                  gcs:
+                                    description: A bucket of Google Cloud Storage.
+                                    properties:
+                                      bucket:
+                                        description: The bucket, which must exist.
+                                        pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                        type: string
+                                      credentialsSecretName:
+                                        description: 'The Secret in this namespace
+                                          whose entry `GOOGLE_SERVICE_ACCOUNT_KEY`
+                                          is a key file. Default: workload identity.'
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                      prefix:
+                                        description: 'The folder in the bucket. Default:
+                                          none.'
+                                        pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                        type: string
+                                    required:
+                                    - bucket
+                                    type: object
+                                  keySecretName:
+                                    description: |-
+                                      The Secret in this namespace whose entry `key`, 32 or more random characters, encrypts the files. Keep a copy
+                                      elsewhere: nothing can be restored without it.
+                                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                    type: string
+                                  s3:
+                                    description: A bucket of S3-compatible storage.
+                                    properties:
+                                      bucket:
+                                        description: The bucket, which must exist.
+                                        pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                        type: string
+                                      credentialsSecretName:
+                                        description: |-
+                                          The Secret in this namespace with the entries `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and `ca.crt` if
+                                          the server uses a private CA. Default: workload identity.
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                      endpoint:
+                                        description: The server, without the bucket,
+                                          such as `https://s3.eu-west-1.amazonaws.com`.
+                                        pattern: ^https?://([A-Za-z0-9][-A-Za-z0-9.]{0,252}|\[[0-9a-fA-F:]{2,39}\])(:[0-9]{1,5})?$
+                                        type: string
+                                      prefix:
+                                        description: 'The folder in the bucket. Default:
+                                          none.'
+                                        pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                        type: string
+                                      region:
+                                        description: 'The bucket''s region. Default:
+                                          `us-east-1`.'
+                                        pattern: ^[-A-Za-z0-9]{1,63}$
+                                        type: string
+                                    required:
+                                    - bucket
+                                    - endpoint
+                                    type: object
+                                  serviceAccountName:
+                                    description: |-
+                                      The ServiceAccount in this namespace that the Jobs run as, for workload identity. It needs the label
+                                      `sublet.dev/backups=true`. Default: the namespace's default.
+                                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                    type: string
+                                  volume:
+                                    description: A PVC.
+                                    properties:
+                                      claimName:
+                                        description: The PersistentVolumeClaim in
+                                          this namespace.
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                    required:
+                                    - claimName
+                                    type: object
+                                required:
+                                - keySecretName
+                                type: object
+                                x-kubernetes-validations:
+                                - message: give either s3 or volume, or gcs or azure
+                                  rule: '[has(self.s3), has(self.gcs), has(self.azure),
+                                    has(self.volume)].exists_one(given, given)'
+                                - message: give a credentialsSecretName, or a serviceAccountName
+                                    for workload identity
+                                  rule: has(self.volume) || has(self.serviceAccountName)
+                                    || self.?s3.?credentialsSecretName.hasValue()
+                                    || self.?gcs.?credentialsSecretName.hasValue()
+                                    || self.?azure.?credentialsSecretName.hasValue()
+                              file:
+                                description: The backup's `status.file`.
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                type: string
+                              fromMember:
+                                description: Recovers an etcd that has lost its quorum,
+                                  from the member with this ordinal. The others' data
+                                  is discarded.
+                                format: int64
+                                maximum: 2
+                                minimum: 0
+                                type: integer
+                              skipSave:
+                                description: 'Does not save the present objects first,
+                                  so this restore cannot be undone. Default: false.'
+                                type: boolean
+                              skipVolumes:
+                                description: 'Restores only objects, even if the backup
+                                  has the data of volumes. Default: false.'
+                                type: boolean
+                              storageClasses:
+                                additionalProperties:
+                                  type: string
+                                description: 'For each StorageClass in the backup,
+                                  the host''s that its new volumes get. Default: the
+                                  one of the same name.'
+                                maxProperties: 64
+                                type: object
+                              undo:
+                                description: 'Restores the objects that were saved
+                                  before the last restore. Default: false.'
+                                type: boolean
+                            type: object
+                            x-kubernetes-validations:
+                            - message: give one of file, fromMember and undo
+                              rule: '[has(self.file), has(self.fromMember), self.?undo.orValue(false)].exists_one(given,
+                                given)'
+                          restoreNamespace:
+                            description: 'Creates one namespace of a backup in the
+                              running tenant, once. To ask again, remove it and add
+                              it. Default: none.'
+                            properties:
+                              as:
+                                description: 'The namespace to create, which must
+                                  not exist. Default: `name`.'
+                                pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                                type: string
+                              destination:
+                                description: 'Where the file is. Default: `backups.destination`,
+                                  or else the class''s.'
+                                properties:
+                                  azure:
+                                    description: A container of Azure Blob Storage.
+                                    properties:
+                                      account:
+                                        description: The storage account.
+                                        pattern: ^[a-z0-9]{3,24}$
+                                        type: string
+                                      container:
+                                        description: The container, which must exist.
+                                        pattern: ^[a-z0-9][-a-z0-9]{2,62}$
+                                        type: string
+                                      credentialsSecretName:
+                                        description: 'The Secret in this namespace
+                                          with the entry `AZURE_STORAGE_ACCOUNT_KEY`.
+                                          Default: workload identity.'
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                      prefix:
+                                        description: 'The folder in the container.
+                                          Default: none.'
+                                        pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                        type: string
+                                    required:
+                                    - account
+                                    - container
+                                    type: object
+                                  gcs:
+                                    description: A bucket of Google Cloud Storage.
+                                    properties:
+                                      bucket:
+                                        description: The bucket, which must exist.
+                                        pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                        type: string
+                                      credentialsSecretName:
+                                        description: 'The Secret in this namespace
+                                          whose entry `GOOGLE_SERVICE_ACCOUNT_KEY`
+                                          is a key file. Default: workload identity.'
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                      prefix:
+                                        description: 'The folder in the bucket. Default:
+                                          none.'
+                                        pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                        type: string
+                                    required:
+                                    - bucket
+                                    type: object
+                                  keySecretName:
+                                    description: |-
+                                      The Secret in this namespace whose entry `key`, 32 or more random characters, encrypts the files. Keep a copy
+                                      elsewhere: nothing can be restored without it.
+                                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                    type: string
+                                  s3:
+                                    description: A bucket of S3-compatible storage.
+                                    properties:
+                                      bucket:
+                                        description: The bucket, which must exist.
+                                        pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                        type: string
+                                      credentialsSecretName:
+                                        description: |-
+                                          The Secret in this namespace with the entries `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and `ca.crt` if
+                                          the server uses a private CA. Default: workload identity.
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                      endpoint:
+                                        description: The server, without the bucket,
+                                          such as `https://s3.eu-west-1.amazonaws.com`.
+                                        pattern: ^https?://([A-Za-z0-9][-A-Za-z0-9.]{0,252}|\[[0-9a-fA-F:]{2,39}\])(:[0-9]{1,5})?$
+                                        type: string
+                                      prefix:
+                                        description: 'The folder in the bucket. Default:
+                                          none.'
+                                        pattern: ^([A-Za-z0-9][-A-Za-z0-9._]{0,62}/?){1,8}$
+                                        type: string
+                                      region:
+                                        description: 'The bucket''s region. Default:
+                                          `us-east-1`.'
+                                        pattern: ^[-A-Za-z0-9]{1,63}$
+                                        type: string
+                                    required:
+                                    - bucket
+                                    - endpoint
+                                    type: object
+                                  serviceAccountName:
+                                    description: |-
+                                      The ServiceAccount in this namespace that the Jobs run as, for workload identity. It needs the label
+                                      `sublet.dev/backups=true`. Default: the namespace's default.
+                                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                    type: string
+                                  volume:
+                                    description: A PVC.
+                                    properties:
+                                      claimName:
+                                        description: The PersistentVolumeClaim in
+                                          this namespace.
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                    required:
+                                    - claimName
+                                    type: object
+                                required:
+                                - keySecretName
+                                type: object
+                                x-kubernetes-validations:
+                                - message: give either s3 or volume, or gcs or azure
+                                  rule: '[has(self.s3), has(self.gcs), has(self.azure),
+                                    has(self.volume)].exists_one(given, given)'
+                                - message: give a credentialsSecretName, or a serviceAccountName
+                                    for workload identity
+                                  rule: has(self.volume) || has(self.serviceAccountName)
+                                    || self.?s3.?credentialsSecretName.hasValue()
+                                    || self.?gcs.?credentialsSecretName.hasValue()
+                                    || self.?azure.?credentialsSecretName.hasValue()
+                              file:
+                                description: The backup's `status.file`.
+                                pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,199}$
+                                type: string
+                              name:
+                                description: The namespace in the backup.
+                                pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                                type: string
+                              storageClasses:
+                                additionalProperties:
+                                  type: string
+                                description: 'The StorageClass to use in place of
+                                  each that the backup''s PVCs name. Default: the
+                                  same.'
+                                type: object
+                            required:
+                            - file
+                            - name
+                            type: object
+                          schedule:
+                            description: 'When to take a backup, as five cron fields
+                              or a word such as `@daily`. Default: the class''s, or
+                              never.'
+                            maxLength: 100
+                            type: string
+                          timeZone:
+                            description: |-
+                              The time zone of the schedule, its own or the class's, such as `Europe/Berlin`. Default: the class's for the
+                              class's schedule, or `UTC`.
+                            maxLength: 64
+                            type: string
+                          volumes:
+                            description: 'Saves the data in the tenant''s PVCs too.
+                              Default: the class''s, or only objects are saved.'
+                            properties:
+                              hooks:
+                                description: 'Commands that quiesce an application
+                                  while its volumes are captured. Default: none.'
+                                items:
+                                  properties:
+                                    container:
+                                      description: 'Default: the pod''s only container.'
+                                      pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                      type: string
+                                    namespace:
+                                      description: 'The pods'' namespace in the tenant.
+                                        Default: any.'
+                                      pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                      type: string
+                                    post:
+                                      description: The command that runs afterwards,
+                                        also if the backup fails or is deleted.
+                                      items:
+                                        type: string
+                                      maxItems: 64
+                                      minItems: 1
+                                      type: array
+                                    pre:
+                                      description: The command that runs before the
+                                        volumes are captured, without a shell. If
+                                        it fails, so does the backup.
+                                      items:
+                                        type: string
+                                      maxItems: 64
+                                      minItems: 1
+                                      type: array
+                                    selector:
+                                      description: 'The pods to run in, if they mount
+                                        a PVC that is saved: a label selector, as
+                                        a string or in structured form.'
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    timeoutSeconds:
+                                      description: 'How long each command may take.
+                                        Default: 30.'
+                                      format: int64
+                                      maximum: 3600
+                                      minimum: 1
+                                      type: integer
+                                  required:
+                                  - selector
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: give pre, post or both
+                                    rule: has(self.pre) || has(self.post)
+                                maxItems: 32
+                                type: array
+                              resources:
+                                description: 'Requests and limits for each pod of
+                                  restic. Default: requests of 50m CPU and 128Mi.'
+                                properties:
+                                  limits:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                  requests:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                type: object
+                              selector:
+                                description: 'The tenant''s PVCs whose data is saved:
+                                  a label selector, as a string or in structured form.
+                                  Default: all.'
+                                x-kubernetes-preserve-unknown-fields: true
+                              useSnapshots:
+                                description: 'Copies from a CSI snapshot wherever
+                                  the host can take one. Otherwise the live volume
+                                  is read. Default: true.'
+                                type: boolean
+                            type: object
+                        type: object
+                      bootstrap:
+                        description: Manifests that are kept applied in the tenant,
+                          and Helm charts that are kept installed.
+                        properties:
+                          charts:
+                            description: |-
+                              Helm releases, installed in this order after the sources. The ConfigMaps and Secrets that they name are in this
+                              namespace, and need the same label. Default: none.
+                            items:
+                              properties:
+                                chart:
+                                  description: 'The chart''s name in the repository.
+                                    Default: the release''s.'
+                                  maxLength: 253
+                                  pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                                  type: string
+                                configMapName:
+                                  description: In place of a repository, a labelled
+                                    ConfigMap whose one entry is a chart as `helm
+                                    package` writes it.
+                                  pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                  type: string
+                                keep:
+                                  description: 'Leaves the release installed when
+                                    this entry is removed. Default: false, so it is
+                                    uninstalled.'
+                                  type: boolean
+                                name:
+                                  description: The release's name.
+                                  maxLength: 53
+                                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                  type: string
+                                namespace:
+                                  description: 'The release''s namespace in the tenant,
+                                    which is created if it is missing. Default: `default`.'
+                                  maxLength: 63
+                                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                  type: string
+                                plainHTTP:
+                                  description: 'Reaches an OCI registry without TLS.
+                                    Default: false.'
+                                  type: boolean
+                                repository:
+                                  description: |-
+                                    The URL of a chart repository (`https://` or `http://`), or of a path in an OCI registry (`oci://`), without the
+                                    chart's name and without credentials.
+                                  maxLength: 1024
+                                  pattern: ^(https?|oci)://[^\s/@]+(/\S*)?$
+                                  type: string
+                                secretName:
+                                  description: 'A labelled Secret for the repository,
+                                    with `username` and `password`, or `ca.crt`, or
+                                    all three. Default: none.'
+                                  pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                  type: string
+                                skipWait:
+                                  description: 'Counts the release as installed before
+                                    its objects are ready. Default: false.'
+                                  type: boolean
+                                timeoutSeconds:
+                                  description: 'How long Helm waits for each hook,
+                                    and for the release''s objects to be ready. Default:
+                                    300.'
+                                  format: int64
+                                  maximum: 3600
+                                  minimum: 1
+                                  type: integer
+                                values:
+                                  description: 'Values, which override those of `valuesFrom`.
+                                    Default: none.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                valuesFrom:
+                                  description: 'Files of values in labelled ConfigMaps
+                                    and Secrets. A later one overrides an earlier
+                                    one. Default: none.'
+                                  items:
+                                    properties:
+                                      key:
+                                        description: 'The entry that holds the file.
+                                          Default: `values.yaml`.'
+                                        maxLength: 253
+                                        pattern: ^[-._A-Za-z0-9]+$
+                                        type: string
+                                      kind:
+                                        description: '`ConfigMap` or `Secret`.'
+                                        enum:
+                                        - ConfigMap
+                                        - Secret
+                                        type: string
+                                      name:
+                                        description: The object's name.
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                    required:
+                                    - kind
+                                    - name
+                                    type: object
+                                  maxItems: 8
+                                  type: array
+                                version:
+                                  description: |-
+                                    The chart's version, or a range. A range is resolved only when the release is installed or changed. Default:
+                                    the newest at that time.
+                                  maxLength: 128
+                                  pattern: ^[-A-Za-z0-9.+_*^~<>=!|, ]+$
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-validations:
+                              - message: a chart has either repository or configMapName
+                                rule: has(self.repository) != has(self.configMapName)
+                              - message: chart, version and secretName go with repository
+                                rule: has(self.repository) || !(has(self.chart) ||
+                                  has(self.version) || has(self.secretName))
+                              - message: plainHTTP goes with an oci:// repository
+                                rule: '!has(self.plainHTTP) || !self.plainHTTP ||
+                                  has(self.repository) && self.repository.startsWith(''oci://'')'
+                            maxItems: 32
+                            type: array
+                            x-kubernetes-validations:
+                            - message: two charts have the same name
+                              rule: self.all(one, self.exists_one(other, other.name
+                                == one.name))
+                          sources:
+                            description: |-
+                              ConfigMaps and Secrets of this namespace, each entry of which is a YAML or JSON file. They must have the label
+                              `sublet.dev/bootstrap=true`. Default: none.
+                            items:
+                              properties:
+                                kind:
+                                  description: '`ConfigMap` or `Secret`.'
+                                  enum:
+                                  - ConfigMap
+                                  - Secret
+                                  type: string
+                                name:
+                                  description: The object's name.
+                                  pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                  type: string
+                              required:
+                              - kind
+                              - name
+                              type: object
+                            maxItems: 16
+                            type: array
+                        type: object
+                      className:
+                        description: 'The VirtualClusterClass that gives this tenant
+                          its defaults and bounds. Default: `default`.'
+                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                        type: string
+                      clusterDomain:
+                        description: 'The DNS domain of the tenant''s Services and
+                          pods. Immutable. Default: `cluster.local`.'
+                        maxLength: 128
+                        pattern: ^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\.)*[a-z]([-a-z0-9]{0,61}[a-z0-9])?$
+                        type: string
+                      controlPlane:
+                        description: The tenant's etcd, API server and controller
+                          manager.
+                        properties:
+                          certSANs:
+                            description: 'More hostnames and IPs for the API server''s
+                              certificate. A change restarts the API server. Default:
+                              none.'
+                            items:
+                              maxLength: 253
+                              pattern: ^((\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*|([0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4})$
+                              type: string
+                            maxItems: 64
+                            type: array
+                          featureGates:
+                            additionalProperties:
+                              type: boolean
+                            description: Kubernetes feature gates, set on every component
+                              of the control plane.
+                            maxProperties: 64
+                            type: object
+                            x-kubernetes-validations:
+                            - message: a feature gate's name has only letters and
+                                digits
+                              rule: self.all(gate, gate.matches('^[A-Za-z0-9]{1,100}$'))
+                          keyGenerations:
+                            description: Rotates the tenant's CAs, its service-account
+                              key, or the key that encrypts its Secrets.
+                            properties:
+                              authority:
+                                description: 'The generation of the CAs. Raise it
+                                  to replace them, and so revoke every client certificate.
+                                  Default: none.'
+                                format: int64
+                                maximum: 1000000000
+                                minimum: 1
+                                type: integer
+                              encryption:
+                                description: |-
+                                  The generation of the key that encrypts Secrets in etcd. Raise it to replace the key, and rewrite every Secret
+                                  with the new one. Default: none.
+                                format: int64
+                                maximum: 1000000000
+                                minimum: 1
+                                type: integer
+                              serviceAccount:
+                                description: |-
+                                  The generation of the key that signs service-account tokens. Raise it to replace the key, and so revoke every
+                                  token. Default: none.
+                                format: int64
+                                maximum: 1000000000
+                                minimum: 1
+                                type: integer
+                            type: object
+                          metrics:
+                            description: |-
+                              Serves the metrics of etcd, the controller manager and the scheduler in the tenant's API. A change restarts the
+                              control plane.
+                            type: boolean
+                          nodeSelector:
+                            description: 'The host nodes that may run the control
+                              plane: a label selector, as a string or in structured
+                              form.'
+                            x-kubernetes-preserve-unknown-fields: true
+                          optimizeFor:
+                            description: |-
+                              `Memory` makes the components collect garbage four times as often as upstream's do, and limits the controller
+                              manager to one core. `Speed` keeps upstream's settings, for a busy tenant. `Density` is for a mostly idle one:
+                              even less memory and CPU, with one core per component and no watch cache. Default: `Memory`.
+                            enum:
+                            - Memory
+                            - Speed
+                            - Density
+                            - null
+                            type: string
+                          priorityClassName:
+                            description: The host's PriorityClass for the control
+                              plane's pod.
+                            pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                            type: string
+                          replicas:
+                            description: '1, or 3 for a tenant that survives the loss
+                              of a node or a PV. It can change either way. Default:
+                              1.'
+                            format: int64
+                            minimum: 0
+                            type: integer
+                            x-kubernetes-validations:
+                            - message: must be 1 or 3
+                              rule: self == 1 || self == 3
+                          resources:
+                            description: Requests and limits for each component. An
+                              entry replaces that component's defaults.
+                            properties:
+                              apiServer:
+                                description: For kube-apiserver.
+                                properties:
+                                  limits:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                  requests:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                type: object
+                              controllerManager:
+                                description: For kube-controller-manager.
+                                properties:
+                                  limits:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                  requests:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                type: object
+                              etcd:
+                                description: For etcd.
+                                properties:
+                                  limits:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                  requests:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                type: object
+                              scheduler:
+                                description: For kube-scheduler, which runs only with
+                                  `nodes.ownNodes`.
+                                properties:
+                                  limits:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                  requests:
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                      x-kubernetes-int-or-string: true
+                                    description: As in a container's `resources`.
+                                    type: object
+                                type: object
+                            type: object
+                          storage:
+                            description: Where etcd keeps the tenant's objects.
+                            properties:
+                              ephemeral:
+                                description: Uses no PVC. The tenant starts empty
+                                  whenever its control plane moves or its etcd restarts.
+                                  Immutable.
+                                type: boolean
+                              external:
+                                description: 'Uses a prefix in the class''s `externalEtcd`,
+                                  and no etcd or PVC of its own. Immutable. Default:
+                                  false.'
+                                type: boolean
+                              size:
+                                description: |-
+                                  The size of etcd's PVC. It can grow where the StorageClass allows. Default: `10Gi`, or the class's `maxStorage`
+                                  if that is less.
+                                minimum: 0
+                                pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                                x-kubernetes-int-or-string: true
+                              storageClassName:
+                                description: 'The host''s StorageClass for etcd''s
+                                  PVC. Fixed once the PVC exists. Default: the host''s
+                                  default.'
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                            type: object
+                            x-kubernetes-validations:
+                            - fieldPath: .ephemeral
+                              message: an ephemeral store has no volume, so it takes
+                                neither size nor storageClassName
+                              rule: '!(has(self.ephemeral) && self.ephemeral && (has(self.size)
+                                || has(self.storageClassName)))'
+                            - fieldPath: .external
+                              message: an external store is not ephemeral, and takes
+                                neither size nor storageClassName
+                              rule: '!self.?external.orValue(false) || !(self.?ephemeral.orValue(false)
+                                || has(self.size) || has(self.storageClassName))'
+                          tolerations:
+                            description: The host taints that the control plane tolerates.
+                            items:
+                              description: The pod this Toleration is attached to
+                                tolerates any taint that matches the triple <key,value,effect>
+                                using the matching operator <operator>.
+                              properties:
+                                effect:
+                                  description: Effect indicates the taint effect to
+                                    match. Empty means match all taint effects. When
+                                    specified, allowed values are NoSchedule, PreferNoSchedule
+                                    and NoExecute.
+                                  type: string
+                                key:
+                                  description: Key is the taint key that the toleration
+                                    applies to. Empty means match all taint keys.
+                                    If the key is empty, operator must be Exists;
+                                    this combination means to match all values and
+                                    all keys.
+                                  type: string
+                                operator:
+                                  description: Operator represents a key's relationship
+                                    to the value. Valid operators are Exists, Equal,
+                                    Lt, and Gt. Defaults to Equal. Exists is equivalent
+                                    to wildcard for value, so that a pod can tolerate
+                                    all taints of a particular category. Lt and Gt
+                                    perform numeric comparisons (requires feature
+                                    gate TaintTolerationComparisonOperators).
+                                  type: string
+                                tolerationSeconds:
+                                  description: TolerationSeconds represents the period
+                                    of time the toleration (which must be of effect
+                                    NoExecute, otherwise this field is ignored) tolerates
+                                    the taint. By default, it is not set, which means
+                                    tolerate the taint forever (do not evict). Zero
+                                    and negative values will be treated as 0 (evict
+                                    immediately) by the system.
+                                  format: int64
+                                  type: integer
+                                value:
+                                  description: Value is the taint value the toleration
+                                    matches to. If the operator is Exists, the value
+                                    should be empty, otherwise just a regular string.
+                                  type: string
+                              type: object
+                            maxItems: 32
+                            type: array
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .replicas
+                          message: an ephemeral store has one replica
+                          rule: self.?replicas.orValue(1) == 1 || !self.?storage.?ephemeral.orValue(false)
+                      deletionPolicy:
+                        description: |-
+                          `Delete` leaves nothing on the host. `Retain` keeps etcd's data, the keys and the PVCs for a VirtualCluster of
+                          the same name, even if the namespace is deleted. Default: the class's.
+                        enum:
+                        - Delete
+                        - Retain
+                        - null
+                        type: string
+                      deletionProtection:
+                        description: 'Makes the host refuse to delete this VirtualCluster
+                          or its namespace. Default: false.'
+                        type: boolean
+                      expose:
+                        description: 'Exposes the tenant''s API outside the host.
+                          A new hostname or IP restarts the API server. Default: not
+                          exposed.'
+                        properties:
+                          address:
+                            description: |-
+                              The hostname or IP that clients connect to, without a port. Default: the class's `expose.nodeAddress` for
+                              `NodePort`, and the Service's external hostname or IP for `LoadBalancer`.
+                            maxLength: 253
+                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*|([0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4})$
+                            type: string
+                          sourceRanges:
+                            description: 'The source CIDRs that a `LoadBalancer` allows.
+                              Default: all.'
+                            items:
+                              maxLength: 43
+                              type: string
+                            maxItems: 64
+                            type: array
+                            x-kubernetes-validations:
+                            - message: each entry is a CIDR, such as 192.0.2.0/24
+                              rule: self.all(range, isCIDR(range))
+                          type:
+                            description: '`NodePort`, `LoadBalancer`, `Ingress`, `TLSRoute`,
+                              or OpenShift''s `Route`. The class must allow it.'
+                            enum:
+                            - NodePort
+                            - LoadBalancer
+                            - Ingress
+                            - TLSRoute
+                            - Route
+                            type: string
+                        required:
+                        - type
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .address
+                          message: only NodePort and LoadBalancer take an address;
+                            the others get a name in the class's domain
+                          rule: '!has(self.address) || self.type == ''NodePort'' ||
+                            self.type == ''LoadBalancer'''
+                        - fieldPath: .sourceRanges
+                          message: only LoadBalancer takes sourceRanges
+                          rule: '!has(self.sourceRanges) || size(self.sourceRanges)
+                            == 0 || self.type == ''LoadBalancer'''
+                      nodes:
+                        description: The nodes that the tenant sees and uses.
+                        properties:
+                          kubeletAddresses:
+                            description: |-
+                              Lets pods scrape the kubelets directly, as metrics-server does. Each mirrored node gets a ClusterIP of the
+                              host's as its first `InternalIP`, before its real one.
+                            type: boolean
+                          ownNodes:
+                            description: Runs kube-scheduler and the node lifecycle
+                              controller for the nodes that the tenant registers itself.
+                            type: boolean
+                          selector:
+                            description: |-
+                              The host nodes that the tenant sees and runs pods on, within the class's: a label selector, as a string
+                              (`!node-role.kubernetes.io/control-plane,zone in (a,b)`) or in structured form. Default: all.
+                            x-kubernetes-preserve-unknown-fields: true
+                          show:
+                            description: '`All` selected nodes are shown, or only
+                              those `InUse` by the tenant''s pods. Default: `All`.'
+                            enum:
+                            - All
+                            - InUse
+                            type: string
+                          writeBack:
+                            description: Applies the tenant's cordon, labels and taints
+                              to the host's nodes. The class must allow it.
+                            type: boolean
+                        type: object
+                      paused:
+                        description: Stops reconciling and syncing. Pods keep running,
+                          and the tenant's API keeps answering.
+                        type: boolean
+                      plugins:
+                        description: 'The class''s plugins that run for this tenant.
+                          Default: none.'
+                        items:
+                          properties:
+                            name:
+                              description: The name of one of the class's `plugins`.
+                              pattern: ^[a-z]([-a-z0-9]{0,28}[a-z0-9])?$
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        maxItems: 8
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      sleep:
+                        description: 'When the tenant stops all its pods, until a
+                          request to its API wakes it. Default: only on request.'
+                        properties:
+                          afterIdleSeconds:
+                            description: |-
+                              Sleeps after this long with no request by a user. Setting or removing it restarts the API server.
+                              Default: never.
+                            format: int64
+                            minimum: 30
+                            type: integer
+                          schedule:
+                            description: 'Sleeps and wakes at fixed times. Default:
+                              never.'
+                            properties:
+                              sleep:
+                                description: 'When to sleep, written as a `CronJob`''s
+                                  schedule: `0 20 * * *`. Default: never.'
+                                maxLength: 200
+                                type: string
+                              timeZone:
+                                description: 'An IANA time zone, such as `Europe/Berlin`.
+                                  Default: `UTC`.'
+                                maxLength: 64
+                                type: string
+                              wake:
+                                description: 'When to wake, in the same form: `0 7
+                                  * * mon-fri`. Default: at the next request.'
+                                maxLength: 200
+                                type: string
+                            type: object
+                          wakeOnTraffic:
+                            description: 'Whether a request to one of the tenant''s
+                              Ingresses or routes wakes it. Default: true.'
+                            type: boolean
+                        type: object
+                      sync:
+                        description: What the tenant shares with the host.
+                        properties:
+                          customResources:
+                            description: 'The host''s custom resources that the tenant
+                              uses. The class must list each. Default: none.'
+                            items:
+                              properties:
+                                name:
+                                  description: The name of the host's CRD, such as
+                                    `certificates.cert-manager.io`.
+                                  maxLength: 253
+                                  pattern: ^[a-z][-a-z0-9]*(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?){2,}$
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                            maxItems: 64
+                            type: array
+                            x-kubernetes-list-map-keys:
+                            - name
+                            x-kubernetes-list-type: map
+                          exports:
+                            description: 'Host Services that expose the tenant''s
+                              Services. The class must allow them. Default: none.'
+                            items:
+                              properties:
+                                from:
+                                  description: The tenant's Service that it routes
+                                    to.
+                                  properties:
+                                    name:
+                                      description: The object's name.
+                                      pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                      type: string
+                                    namespace:
+                                      description: The object's namespace.
+                                      pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                      type: string
+                                  required:
+                                  - name
+                                  - namespace
+                                  type: object
+                                name:
+                                  description: The name of the Service to make in
+                                    the VirtualCluster's namespace.
+                                  pattern: ^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$
+                                  type: string
+                              required:
+                              - from
+                              - name
+                              type: object
+                            maxItems: 32
+                            type: array
+                            x-kubernetes-list-map-keys:
+                            - name
+                            x-kubernetes-list-type: map
+                          imports:
+                            description: 'Host objects, of those that the class offers,
+                              to show in the tenant. Default: none.'
+                            items:
+                              properties:
+                                name:
+                                  description: The name of an entry of the class's
+                                    `sync.imports`.
+                                  pattern: ^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$
+                                  type: string
+                                to:
+                                  description: Where it appears in the tenant, once
+                                    that namespace exists.
+                                  properties:
+                                    name:
+                                      description: The object's name.
+                                      pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                      type: string
+                                    namespace:
+                                      description: The object's namespace.
+                                      pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                      type: string
+                                  required:
+                                  - name
+                                  - namespace
+                                  type: object
+                              required:
+                              - name
+                              - to
+                              type: object
+                            maxItems: 32
+                            type: array
+                        type: object
+                      ttlSeconds:
+                        description: 'Deletes the tenant, with its data, this long
+                          after its creation. Default: the class''s, or never.'
+                        format: int64
+                        minimum: 1
+                        type: integer
+                      version:
+                        description: |-
+                          The Kubernetes version: a minor version such as `"1.36"`, or a release such as `1.36.8`. An edit also brings
+                          the etcd and CoreDNS that go with it. Default: the version in use, or for a new tenant the class's.
+                        pattern: ^v?1\.[0-9]{1,3}(\.[0-9]{1,3})?$
+                        type: string
+                    type: object
+                type: object
+            required:
+            - size
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: What the operator last observed. It follows kstatus.
+            properties:
+              asleep:
+                description: The spares that are installed and asleep.
+                format: int64
+                minimum: 0
+                type: integer
+              claimed:
+                description: The tenants that claims hold.
+                format: int64
+                minimum: 0
+                type: integer
+              conditions:
+                description: |-
+                  `Ready` when the pool is full of spares from its present template, `Reconciling` until then, and `Stalled` if
+                  it cannot fill.
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition
+                        transitioned from one status to another. This should be when
+                        the underlying condition changed.  If that is not known, then
+                        using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating
+                        details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation
+                        that the condition was set based upon. For instance, if .metadata.generation
+                        is currently 12, but the .status.conditions[x].observedGeneration
+                        is 9, the condition is out of date with respect to the current
+                        state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating
+                        the reason for the condition's last transition. Producers
+                        of specific condition types may define expected values and
+                        meanings for this field, and whether the values are considered
+                        a guaranteed API. The value should be a CamelCase string.
+                        This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                description: The generation of the spec that the conditions describe.
+                format: int64
+                type: integer
+              outdated:
+                description: How many of the spares are from an earlier template,
+                  or too old, and are to be replaced.
+                format: int64
+                minimum: 0
+                type: integer
+              ready:
+                description: The spares that a claim would get at once.
+                format: int64
+                minimum: 0
+                type: integer
+              starting:
+                description: 'The other spares: those that are starting, waking, falling
+                  asleep or broken.'
+                format: int64
+                minimum: 0
+                type: integer
+            type: object
+        required:
+        - spec
+        title: VirtualClusterPool
+        type: object
+        x-kubernetes-validations:
+        - message: 'metadata.name starts each tenant''s name: use at most 32 lower-case
+            letters, digits and dashes, starting with a letter'
+          rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,30}[a-z0-9])?$')
+    served: true
+    storage: true
+    subresources:
+      status: {}
 ---
 # Source: sublet/templates/crds.yaml
 apiVersion: apiextensions.k8s.io/v1
@@ -2565,8 +4524,9 @@ spec:
                     maxLength: 100
                     type: string
                   timeZone:
-                    description: 'The time zone of the schedule, such as `Europe/Berlin`.
-                      Default: `UTC`.'
+                    description: |-
+                      The time zone of the schedule, its own or the class's, such as `Europe/Berlin`. Default: the class's for the
+                      class's schedule, or `UTC`.
                     maxLength: 64
                     type: string
                   volumes:
@@ -2655,8 +4615,126 @@ spec:
                     type: object
                 type: object
               bootstrap:
-                description: Manifests that are kept applied in the tenant.
+                description: Manifests that are kept applied in the tenant, and Helm
+                  charts that are kept installed.
                 properties:
+                  charts:
+                    description: |-
+                      Helm releases, installed in this order after the sources. The ConfigMaps and Secrets that they name are in this
+                      namespace, and need the same label. Default: none.
+                    items:
+                      properties:
+                        chart:
+                          description: 'The chart''s name in the repository. Default:
+                            the release''s.'
+                          maxLength: 253
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          type: string
+                        configMapName:
+                          description: In place of a repository, a labelled ConfigMap
+                            whose one entry is a chart as `helm package` writes it.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        keep:
+                          description: 'Leaves the release installed when this entry
+                            is removed. Default: false, so it is uninstalled.'
+                          type: boolean
+                        name:
+                          description: The release's name.
+                          maxLength: 53
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        namespace:
+                          description: 'The release''s namespace in the tenant, which
+                            is created if it is missing. Default: `default`.'
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        plainHTTP:
+                          description: 'Reaches an OCI registry without TLS. Default:
+                            false.'
+                          type: boolean
+                        repository:
+                          description: |-
+                            The URL of a chart repository (`https://` or `http://`), or of a path in an OCI registry (`oci://`), without the
+                            chart's name and without credentials.
+                          maxLength: 1024
+                          pattern: ^(https?|oci)://[^\s/@]+(/\S*)?$
+                          type: string
+                        secretName:
+                          description: 'A labelled Secret for the repository, with
+                            `username` and `password`, or `ca.crt`, or all three.
+                            Default: none.'
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        skipWait:
+                          description: 'Counts the release as installed before its
+                            objects are ready. Default: false.'
+                          type: boolean
+                        timeoutSeconds:
+                          description: 'How long Helm waits for each hook, and for
+                            the release''s objects to be ready. Default: 300.'
+                          format: int64
+                          maximum: 3600
+                          minimum: 1
+                          type: integer
+                        values:
+                          description: 'Values, which override those of `valuesFrom`.
+                            Default: none.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        valuesFrom:
+                          description: 'Files of values in labelled ConfigMaps and
+                            Secrets. A later one overrides an earlier one. Default:
+                            none.'
+                          items:
+                            properties:
+                              key:
+                                description: 'The entry that holds the file. Default:
+                                  `values.yaml`.'
+                                maxLength: 253
+                                pattern: ^[-._A-Za-z0-9]+$
+                                type: string
+                              kind:
+                                description: '`ConfigMap` or `Secret`.'
+                                enum:
+                                - ConfigMap
+                                - Secret
+                                type: string
+                              name:
+                                description: The object's name.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                            required:
+                            - kind
+                            - name
+                            type: object
+                          maxItems: 8
+                          type: array
+                        version:
+                          description: |-
+                            The chart's version, or a range. A range is resolved only when the release is installed or changed. Default:
+                            the newest at that time.
+                          maxLength: 128
+                          pattern: ^[-A-Za-z0-9.+_*^~<>=!|, ]+$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: a chart has either repository or configMapName
+                        rule: has(self.repository) != has(self.configMapName)
+                      - message: chart, version and secretName go with repository
+                        rule: has(self.repository) || !(has(self.chart) || has(self.version)
+                          || has(self.secretName))
+                      - message: plainHTTP goes with an oci:// repository
+                        rule: '!has(self.plainHTTP) || !self.plainHTTP || has(self.repository)
+                          && self.repository.startsWith(''oci://'')'
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-validations:
+                    - message: two charts have the same name
+                      rule: self.all(one, self.exists_one(other, other.name == one.name))
                   sources:
                     description: |-
                       ConfigMaps and Secrets of this namespace, each entry of which is a YAML or JSON file. They must have the label
@@ -3073,6 +5151,10 @@ spec:
                         maxLength: 200
                         type: string
                     type: object
+                  wakeOnTraffic:
+                    description: 'Whether a request to one of the tenant''s Ingresses
+                      or routes wakes it. Default: true.'
+                    type: boolean
                 type: object
               sync:
                 description: What the tenant shares with the host.
@@ -3184,6 +5266,48 @@ spec:
                   host, oldest first.
                 items:
                   type: string
+                type: array
+              charts:
+                description: The Helm releases of the class's and the tenant's `bootstrap.charts`,
+                  in order.
+                items:
+                  properties:
+                    failures:
+                      description: How many attempts have failed in a row.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    fromClass:
+                      description: Whether the class imposes the chart.
+                      type: boolean
+                    keep:
+                      description: Whether the release stays when its entry is removed.
+                      type: boolean
+                    message:
+                      description: Helm's error, or what else holds the release up.
+                      type: string
+                    name:
+                      description: The release's name.
+                      type: string
+                    namespace:
+                      description: The release's namespace in the tenant.
+                      type: string
+                    revision:
+                      description: The release's newest revision.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    state:
+                      description: '`Pending`, `Installing`, `Installed`, `Uninstalling`
+                        or `Failed`.'
+                      enum:
+                      - Pending
+                      - Installing
+                      - Installed
+                      - Uninstalling
+                      - Failed
+                      type: string
+                  type: object
                 type: array
               components:
                 description: The etcd and CoreDNS in use.
@@ -3297,6 +5421,29 @@ spec:
                 description: The endpoint of the tenant's API outside the host, as
                   in the kubeconfig under the key `external`.
                 type: string
+              gitOps:
+                description: The changes that Flux or Argo CD could not apply to a
+                  tenant that uses sleep. Each wakes it at most once.
+                items:
+                  properties:
+                    awakeUntil:
+                      description: Until when the tenant stays awake for the tool
+                        to try again.
+                      format: date-time
+                      type: string
+                    object:
+                      description: The Kustomization, `HelmRelease` or Application,
+                        as `Kind namespace/name`.
+                      type: string
+                    revision:
+                      description: A hash of what it could not apply.
+                      type: string
+                  required:
+                  - awakeUntil
+                  - object
+                  - revision
+                  type: object
+                type: array
               kubeconfigSecret:
                 description: The Secret in this namespace that holds an admin's kubeconfig
                   under the key `value`.
@@ -3422,6 +5569,48 @@ metadata:
   name: sublet-retention
 rules:
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, patch]}
+---
+# Source: sublet/templates/pools.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sublet-pools
+rules:
+  - {apiGroups: [sublet.dev], resources: [virtualclusterpools], verbs: [get, list, watch]}
+  - {apiGroups: [sublet.dev], resources: [virtualclusterclaims], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [sublet.dev], resources: [virtualclusterpools/status, virtualclusterclaims/status], verbs: [patch]}
+  - {apiGroups: [sublet.dev], resources: [virtualclusters], verbs: [create, delete]}
+---
+# Source: sublet/templates/pools.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sublet-pools-view
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - {apiGroups: [sublet.dev], resources: [virtualclusterpools, virtualclusterclaims], verbs: [get, list, watch]}
+---
+# Source: sublet/templates/pools.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sublet-pools-edit
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [sublet.dev]
+    resources: [virtualclusterpools, virtualclusterclaims]
+    verbs: [create, update, patch, delete, deletecollection]
+---
+# Source: sublet/templates/pools.yaml
+# For a CI job, by a RoleBinding in the pool's namespace. Reading a claim's Secret is granted separately.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sublet-claimer
+rules:
+  - {apiGroups: [sublet.dev], resources: [virtualclusterclaims], verbs: [get, list, watch, create, patch, delete]}
 ---
 # Source: sublet/templates/rbac-bounds.yaml
 # What the operator needs to enforce the limits of tenants' classes.
@@ -3552,10 +5741,17 @@ kind: ClusterRole
 metadata:
   name: sublet-sleep
 rules:
-  # To send a sleeping tenant's API traffic to the operator.
+  # To send a sleeping tenant's traffic to the operator.
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, watch, create, patch, delete]}
   # OpenShift requires this for an endpoint with an IP in the pod network.
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices/restricted], verbs: [create]}
+  # To wake a tenant for a change that Flux or Argo CD cannot apply to it.
+  - {apiGroups: [kustomize.toolkit.fluxcd.io], resources: [kustomizations], verbs: [list, watch]}
+  - {apiGroups: [helm.toolkit.fluxcd.io], resources: [helmreleases], verbs: [list, watch]}
+  - apiGroups: [source.toolkit.fluxcd.io]
+    resources: [buckets, gitrepositories, helmcharts, ocirepositories]
+    verbs: [list, watch]
+  - {apiGroups: [argoproj.io], resources: [applications], verbs: [list, watch]}
   # For tenants whose time to live is over.
   - {apiGroups: [sublet.dev], resources: [virtualclusters], verbs: [delete]}
 ---
@@ -3650,7 +5846,7 @@ kind: ClusterRole
 metadata:
   name: sublet-volumes
 rules:
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, create, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
 ---
 # Source: sublet/templates/backups.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -3667,6 +5863,15 @@ kind: ClusterRoleBinding
 metadata:
   name: sublet-retention
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sublet-retention}
+subjects:
+  - {kind: ServiceAccount, name: sublet, namespace: sublet-system}
+---
+# Source: sublet/templates/pools.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sublet-pools
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sublet-pools}
 subjects:
   - {kind: ServiceAccount, name: sublet, namespace: sublet-system}
 ---
@@ -3986,6 +6191,23 @@ spec:
         this PVC holds a tenant's etcd. Its pod restarts, and unless two other members have the data, Sublet binds the
         same PV again. To give up the data, first annotate the PVC with sublet.dev/discard-data=true
 ---
+# Source: sublet/templates/pools.yaml
+# The operator creates a pool's tenants, so its author must be someone who could have.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: sublet-pool-authors
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [sublet.dev], apiVersions: ["*"], resources: [virtualclusterpools], operations: [CREATE, UPDATE]}
+  validations:
+    - expression: >-
+        oldObject != null && object.spec.?template == oldObject.spec.?template
+        || authorizer.group('sublet.dev').resource('virtualclusters').namespace(request.namespace).check('create').allowed()
+      message: writing a pool's template needs the right to create VirtualClusters in its namespace
+      reason: Forbidden
+---
 # Source: sublet/templates/rbac-sharing.yaml
 # Bounds `escalate`, which would otherwise reach everything.
 apiVersion: admissionregistration.k8s.io/v1
@@ -4067,6 +6289,16 @@ metadata:
 spec:
   policyName: sublet-explain-etcd-volumes
   validationActions: [Warn]
+
+---
+# Source: sublet/templates/pools.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: sublet-pool-authors
+spec:
+  policyName: sublet-pool-authors
+  validationActions: [Deny]
 
 ---
 # Source: sublet/templates/rbac-sharing.yaml

@@ -207,6 +207,14 @@ spec:
                     maximum: 1000.0
                     minimum: 1.0
                     type: integer
+                  keepDeletedDays:
+                    description: |-
+                      For how many days the backups of a deleted tenant stay at this destination. Then its whole folder is deleted,
+                      unless a VirtualCluster of its name exists again, or `clones` names it as `from`. Default: for ever.
+                    format: int64
+                    maximum: 36500.0
+                    minimum: 1.0
+                    type: integer
                   required:
                     description: "Refuses a tenant's own settings in place of these. Default: false."
                     type: boolean
@@ -297,8 +305,162 @@ spec:
                 x-kubernetes-validations:
                 - message: a schedule needs a destination
                   rule: "!has(self.schedule) || has(self.destination)"
+                - message: keepDeletedDays needs a destination
+                  rule: "!has(self.keepDeletedDays) || has(self.destination)"
                 - message: required backups need a schedule
                   rule: "!self.?required.orValue(false) || has(self.schedule)"
+              bootstrap:
+                description: Manifests and Helm charts that every tenant gets, before its own.
+                properties:
+                  charts:
+                    description: |-
+                      Helm releases, installed in this order after the sources. The ConfigMaps and Secrets that they name are in the
+                      operator's namespace. Default: none.
+                    items:
+                      properties:
+                        chart:
+                          description: "The chart's name in the repository. Default: the release's."
+                          maxLength: 253
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          type: string
+                        configMapName:
+                          description: >-
+                            In place of a repository, a labelled ConfigMap whose one entry is a chart as
+                            `helm package` writes it.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        keep:
+                          description: "Leaves the release installed when this entry is removed. Default: false, so it is uninstalled."
+                          type: boolean
+                        name:
+                          description: The release's name.
+                          maxLength: 53
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        namespace:
+                          description: "The release's namespace in the tenant, which is created if it is missing. Default: `default`."
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        plainHTTP:
+                          description: "Reaches an OCI registry without TLS. Default: false."
+                          type: boolean
+                        repository:
+                          description: |-
+                            The URL of a chart repository (`https://` or `http://`), or of a path in an OCI registry (`oci://`), without the
+                            chart's name and without credentials.
+                          maxLength: 1024
+                          pattern: ^(https?|oci)://[^\s/@]+(/\S*)?$
+                          type: string
+                        secretName:
+                          description: "A labelled Secret for the repository, with `username` and `password`, or `ca.crt`, or all three. Default: none."
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        skipWait:
+                          description: "Counts the release as installed before its objects are ready. Default: false."
+                          type: boolean
+                        timeoutSeconds:
+                          description: "How long Helm waits for each hook, and for the release's objects to be ready. Default: 300."
+                          format: int64
+                          maximum: 3600.0
+                          minimum: 1.0
+                          type: integer
+                        values:
+                          description: "Values, which override those of `valuesFrom`. Default: none."
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        valuesFrom:
+                          description: "Files of values in labelled ConfigMaps and Secrets. A later one overrides an earlier one. Default: none."
+                          items:
+                            properties:
+                              key:
+                                description: "The entry that holds the file. Default: `values.yaml`."
+                                maxLength: 253
+                                pattern: ^[-._A-Za-z0-9]+$
+                                type: string
+                              kind:
+                                description: "`ConfigMap` or `Secret`."
+                                enum:
+                                - ConfigMap
+                                - Secret
+                                type: string
+                              name:
+                                description: The object's name.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                            required:
+                            - kind
+                            - name
+                            type: object
+                          maxItems: 8
+                          type: array
+                        version:
+                          description: |-
+                            The chart's version, or a range. A range is resolved only when the release is installed or changed. Default:
+                            the newest at that time.
+                          maxLength: 128
+                          pattern: ^[-A-Za-z0-9.+_*^~<>=!|, ]+$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: a chart has either repository or configMapName
+                        rule: has(self.repository) != has(self.configMapName)
+                      - message: chart, version and secretName go with repository
+                        rule: >-
+                          has(self.repository) || !(has(self.chart) || has(self.version) ||
+                          has(self.secretName))
+                      - message: plainHTTP goes with an oci:// repository
+                        rule: "!has(self.plainHTTP) || !self.plainHTTP || has(self.repository) && self.repository.startsWith('oci://')"
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-validations:
+                    - message: two charts have the same name
+                      rule: self.all(one, self.exists_one(other, other.name == one.name))
+                  resources:
+                    description: |-
+                      Requests and limits for the Jobs that run Helm, for tenants' own charts too. Default: requests of `50m` and
+                      `128Mi`.
+                    properties:
+                      limits:
+                        additionalProperties:
+                          minimum: 0.0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                        description: As in a container's `resources`.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          minimum: 0.0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                        description: As in a container's `resources`.
+                        type: object
+                    type: object
+                  sources:
+                    description: |-
+                      ConfigMaps and Secrets of the operator's namespace, each entry of which is a YAML or JSON file. They must have
+                      the label `sublet.dev/bootstrap=true`. Default: none.
+                    items:
+                      properties:
+                        kind:
+                          description: "`ConfigMap` or `Secret`."
+                          enum:
+                          - ConfigMap
+                          - Secret
+                          type: string
+                        name:
+                          description: The object's name.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
+                type: object
               certificates:
                 description: How long tenants' certificates and replaced keys last.
                 properties:
@@ -628,6 +790,11 @@ spec:
                   etcd:
                     description: "With its tag, for every tenant whatever its version. A change upgrades them all. Default: the catalogue's."
                     type: string
+                  helm:
+                    description: |-
+                      With its tag, for bootstrap charts. It needs Helm 4 as `helm`, and a writable `/tmp`. Default:
+                      `docker.io/alpine/helm:4.2.0`.
+                    type: string
                   registry:
                     description: "The registry, with any path before the images' names. Default: `registry.k8s.io`."
                     type: string
@@ -653,9 +820,9 @@ spec:
                     type: integer
                   podBurst:
                     description: |-
-                      How many pods a tenant may queue at the host's scheduler at once, where other tenants' pods wait behind them.
-                      The allowance refills over ten minutes. Beyond it, pods are created on the host only as fast as the scheduler
-                      processes them. Default: 1000.
+                      How many pods a tenant may queue at the host's scheduler out of turn, where other tenants' pods wait behind
+                      them. The allowance refills over ten minutes. Beyond it, pods are created on the host only as fast as the
+                      scheduler processes them. Default: 1000 pods of PodGroups or for other schedulers, and no other pod.
                     format: int64
                     minimum: 0.0
                     type: integer
@@ -1145,6 +1312,39 @@ spec:
                         description: As in a container's `resources`.
                         type: object
                     type: object
+                type: object
+              trafficMetrics:
+                description: |-
+                  Where to read which tenants' workloads have traffic, which then counts as use for `sleep.afterIdleSeconds`.
+                  Default: traffic does not count.
+                properties:
+                  headers:
+                    additionalProperties:
+                      type: string
+                    description: "More HTTP headers, such as `X-Scope-OrgID`. Default: none."
+                    maxProperties: 8
+                    type: object
+                  query:
+                    description: |-
+                      An instant query that looks back a minute or more. A series above 0 is use of the tenant whose workload
+                      namespace is in one of its labels' values. A result with no series counts as a failure.
+                    maxLength: 2000
+                    minLength: 1
+                    type: string
+                  secretName:
+                    description: |-
+                      A Secret in the operator's namespace with any of `token`, `username` and `password`, `ca.crt`, and `tls.crt`
+                      and `tls.key`. Default: none.
+                    pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                    type: string
+                  url:
+                    description: "A server with the HTTP API of Prometheus, without `/api/v1/query`: `http://prometheus.monitoring:9090`."
+                    maxLength: 500
+                    pattern: ^https?://[^\s/?#@]+(/[^\s?#]*)?$
+                    type: string
+                required:
+                - query
+                - url
                 type: object
               ttl:
                 description: |-

@@ -593,7 +593,9 @@ spec:
                     maxLength: 100
                     type: string
                   timeZone:
-                    description: "The time zone of the schedule, such as `Europe/Berlin`. Default: `UTC`."
+                    description: |-
+                      The time zone of the schedule, its own or the class's, such as `Europe/Berlin`. Default: the class's for the
+                      class's schedule, or `UTC`.
                     maxLength: 64
                     type: string
                   volumes:
@@ -671,8 +673,116 @@ spec:
                     type: object
                 type: object
               bootstrap:
-                description: Manifests that are kept applied in the tenant.
+                description: >-
+                  Manifests that are kept applied in the tenant, and Helm charts that are kept
+                  installed.
                 properties:
+                  charts:
+                    description: |-
+                      Helm releases, installed in this order after the sources. The ConfigMaps and Secrets that they name are in this
+                      namespace, and need the same label. Default: none.
+                    items:
+                      properties:
+                        chart:
+                          description: "The chart's name in the repository. Default: the release's."
+                          maxLength: 253
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          type: string
+                        configMapName:
+                          description: >-
+                            In place of a repository, a labelled ConfigMap whose one entry is a chart as
+                            `helm package` writes it.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        keep:
+                          description: "Leaves the release installed when this entry is removed. Default: false, so it is uninstalled."
+                          type: boolean
+                        name:
+                          description: The release's name.
+                          maxLength: 53
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        namespace:
+                          description: "The release's namespace in the tenant, which is created if it is missing. Default: `default`."
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        plainHTTP:
+                          description: "Reaches an OCI registry without TLS. Default: false."
+                          type: boolean
+                        repository:
+                          description: |-
+                            The URL of a chart repository (`https://` or `http://`), or of a path in an OCI registry (`oci://`), without the
+                            chart's name and without credentials.
+                          maxLength: 1024
+                          pattern: ^(https?|oci)://[^\s/@]+(/\S*)?$
+                          type: string
+                        secretName:
+                          description: "A labelled Secret for the repository, with `username` and `password`, or `ca.crt`, or all three. Default: none."
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        skipWait:
+                          description: "Counts the release as installed before its objects are ready. Default: false."
+                          type: boolean
+                        timeoutSeconds:
+                          description: "How long Helm waits for each hook, and for the release's objects to be ready. Default: 300."
+                          format: int64
+                          maximum: 3600.0
+                          minimum: 1.0
+                          type: integer
+                        values:
+                          description: "Values, which override those of `valuesFrom`. Default: none."
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        valuesFrom:
+                          description: "Files of values in labelled ConfigMaps and Secrets. A later one overrides an earlier one. Default: none."
+                          items:
+                            properties:
+                              key:
+                                description: "The entry that holds the file. Default: `values.yaml`."
+                                maxLength: 253
+                                pattern: ^[-._A-Za-z0-9]+$
+                                type: string
+                              kind:
+                                description: "`ConfigMap` or `Secret`."
+                                enum:
+                                - ConfigMap
+                                - Secret
+                                type: string
+                              name:
+                                description: The object's name.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                            required:
+                            - kind
+                            - name
+                            type: object
+                          maxItems: 8
+                          type: array
+                        version:
+                          description: |-
+                            The chart's version, or a range. A range is resolved only when the release is installed or changed. Default:
+                            the newest at that time.
+                          maxLength: 128
+                          pattern: ^[-A-Za-z0-9.+_*^~<>=!|, ]+$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: a chart has either repository or configMapName
+                        rule: has(self.repository) != has(self.configMapName)
+                      - message: chart, version and secretName go with repository
+                        rule: >-
+                          has(self.repository) || !(has(self.chart) || has(self.version) ||
+                          has(self.secretName))
+                      - message: plainHTTP goes with an oci:// repository
+                        rule: "!has(self.plainHTTP) || !self.plainHTTP || has(self.repository) && self.repository.startsWith('oci://')"
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-validations:
+                    - message: two charts have the same name
+                      rule: self.all(one, self.exists_one(other, other.name == one.name))
                   sources:
                     description: |-
                       ConfigMaps and Secrets of this namespace, each entry of which is a YAML or JSON file. They must have the label
@@ -1071,6 +1181,9 @@ spec:
                         maxLength: 200
                         type: string
                     type: object
+                  wakeOnTraffic:
+                    description: "Whether a request to one of the tenant's Ingresses or routes wakes it. Default: true."
+                    type: boolean
                 type: object
               sync:
                 description: What the tenant shares with the host.
@@ -1175,6 +1288,46 @@ spec:
                 description: The Kubernetes releases that the class offers on this host, oldest first.
                 items:
                   type: string
+                type: array
+              charts:
+                description: The Helm releases of the class's and the tenant's `bootstrap.charts`, in order.
+                items:
+                  properties:
+                    failures:
+                      description: How many attempts have failed in a row.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    fromClass:
+                      description: Whether the class imposes the chart.
+                      type: boolean
+                    keep:
+                      description: Whether the release stays when its entry is removed.
+                      type: boolean
+                    message:
+                      description: Helm's error, or what else holds the release up.
+                      type: string
+                    name:
+                      description: The release's name.
+                      type: string
+                    namespace:
+                      description: The release's namespace in the tenant.
+                      type: string
+                    revision:
+                      description: The release's newest revision.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    state:
+                      description: "`Pending`, `Installing`, `Installed`, `Uninstalling` or `Failed`."
+                      enum:
+                      - Pending
+                      - Installing
+                      - Installed
+                      - Uninstalling
+                      - Failed
+                      type: string
+                  type: object
                 type: array
               components:
                 description: The etcd and CoreDNS in use.
@@ -1286,6 +1439,28 @@ spec:
                   The endpoint of the tenant's API outside the host, as in the kubeconfig under
                   the key `external`.
                 type: string
+              gitOps:
+                description: >-
+                  The changes that Flux or Argo CD could not apply to a tenant that uses sleep.
+                  Each wakes it at most once.
+                items:
+                  properties:
+                    awakeUntil:
+                      description: Until when the tenant stays awake for the tool to try again.
+                      format: date-time
+                      type: string
+                    object:
+                      description: The Kustomization, `HelmRelease` or Application, as `Kind namespace/name`.
+                      type: string
+                    revision:
+                      description: A hash of what it could not apply.
+                      type: string
+                  required:
+                  - awakeUntil
+                  - object
+                  - revision
+                  type: object
+                type: array
               kubeconfigSecret:
                 description: >-
                   The Secret in this namespace that holds an admin's kubeconfig under the key

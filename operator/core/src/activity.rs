@@ -16,6 +16,8 @@ pub const ACTIVE_AT: &str = "data.activeAt";
 
 /// The user agent prefixes of Argo CD and Flux.
 const GITOPS: [&str; 3] = ["argocd", "helm-controller", "kustomize-controller"];
+/// Flux looks up kinds with a client that it gives no user agent, so Go's own is sent.
+const UNNAMED_GO_CLIENT: &str = "Go-http-client/";
 const PROBES: [&str; 4] = ["/healthz", "/livez", "/metrics", "/readyz"];
 const OWN_AGENT: &str = "sublet";
 const BOUND_TO_POD: &str = "authentication.kubernetes.io/pod-name";
@@ -62,7 +64,13 @@ fn is_routine(agent: &str, reads: bool, target: &str) -> bool {
     let changes_nothing =
         reads || path.starts_with("/apis/authorization.k8s.io/") || query.split('&').any(|pair| pair == "dryRun=All");
     changes_nothing && GITOPS.iter().any(|tool| agent.starts_with(tool))
+        || reads && agent.starts_with(UNNAMED_GO_CLIENT) && is_discovery(path)
         || PROBES.iter().any(|probe| path.starts_with(probe)) && !agent.starts_with("kubectl")
+}
+
+fn is_discovery(path: &str) -> bool {
+    let steps: Vec<_> = path.trim_matches('/').split('/').collect();
+    matches!(steps[..], ["api" | "apis"] | ["api" | "apis", _] | ["apis", _, _])
 }
 
 #[cfg(test)]
@@ -92,6 +100,17 @@ mod tests {
         assert!(!flux("list", "/api/v1/pods"));
         assert!(!flux("patch", "/api/v1/namespaces/a?dryRun=All&fieldManager=flux"));
         assert!(flux("patch", "/api/v1/namespaces/a?fieldManager=flux"));
+    }
+
+    #[test]
+    fn the_discovery_that_flux_sends_under_gos_user_agent_is_not_use() {
+        let (admin, agent) = (json!({"username": "admin"}), "Go-http-client/2.0");
+        for target in ["/api?timeout=30s", "/apis", "/api/v1", "/apis/apps/v1?timeout=30s"] {
+            assert!(!wakes(agent, "GET", target) && !counts(&admin, agent, "get", target), "{target}");
+        }
+        for target in ["/version", "/api/v1/pods", "/apis/apps/v1/deployments"] {
+            assert!(wakes(agent, "GET", target) && counts(&admin, agent, "list", target), "{target}");
+        }
     }
 
     #[test]

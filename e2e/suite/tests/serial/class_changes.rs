@@ -1,6 +1,5 @@
 //! A change to a class reaches its tenants a few at a time. The turns are the whole host's.
 
-use futures::future::try_join_all;
 use sublet_e2e::prelude::*;
 
 const AT_ONCE: usize = 3;
@@ -38,7 +37,11 @@ async fn a_bad_change_to_a_class_stops_at_three_tenants_and_its_repair_reaches_a
     let host = Cluster::host().await?;
     let class = host.class(json!({})).await?;
     let spec = json!({"className": class, "controlPlane": {"storage": {"ephemeral": true}}});
-    let tenants = try_join_all((0..=AT_ONCE).map(|_| Tenant::own("turns", spec.clone()))).await?;
+    // Starts take turns too, so a fourth at once would spend its patience waiting for the others.
+    let mut tenants = Vec::new();
+    for _ in 0..=AT_ONCE {
+        tenants.push(Tenant::own("turns", spec.clone()).await?);
+    }
 
     give_syncers(&host, &class, TOO_MUCH).await?;
     until_reached(&tenants, TOO_MUCH, AT_ONCE).await?;

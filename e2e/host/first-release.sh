@@ -2,30 +2,26 @@
 # Sublet's first release, from which an upgrade must work.
 
 FIRST_RELEASE=16ff0d6
-FIRST_RELEASE_HOME=$PROGRAMS/sublet-$FIRST_RELEASE
 
 # It has a build directory of its own, since cargo would take one checkout's crates for the other's.
-# A second caller waits for the first.
-cmd_build-first-release() (
-  local home=$FIRST_RELEASE_HOME
-  mkdir -p "$home/source"
-  exec 8>"$home/lock"
-  flock 8
+build_first_release() {
+  local home=$1
   [[ ! -x $home/sublet ]] || return 0
   git -C "$HERE" cat-file -e "$FIRST_RELEASE^{commit}" ||
     die "the test of an upgrade needs the commit $FIRST_RELEASE; fetch the repository's history"
   say "building Sublet $FIRST_RELEASE, once"
+  mkdir -p "$home/source"
   git -C "$HERE/../.." archive "$FIRST_RELEASE" | tar --extract --directory "$home/source"
   (cd "$home/source" && CARGO_BUILD_BUILD_DIR=$home/build CARGO_TARGET_DIR=$home/build CARGO_INCREMENTAL=0 \
-    nice cargo build --quiet --locked --package sublet --bin sublet)
+    cargo build --quiet --locked --package sublet --bin sublet)
   install --strip "$home/build/debug/sublet" "$home/sublet"
   rm -rf "$home/build"
-)
+}
 
 cmd_load-first-release() {
-  local archives=() home=$FIRST_RELEASE_HOME
+  local archives=() home=$PROGRAMS/sublet-$FIRST_RELEASE
   require_up
-  cmd_build-first-release
+  build_first_release "$home"
   cached "sublet.test/sublet:$FIRST_RELEASE" --distroless --user 65532 --entrypoint /sublet "$home/sublet:/sublet"
   first_release_stand_ins
   load_everywhere "${archives[@]}"

@@ -62,6 +62,9 @@ pub fn run(workspace: &Workspace, arguments: Arguments) -> Result<()> {
     if needs_host {
         prepare(&host, &programs, keep)?;
     }
+    if wanted(Part::Serial) {
+        workspace.local_host("load-first-release").read()?;
+    }
     let end_to_end = |name: &str, threads: &str| {
         step(&format!("Running the {name} tests"));
         let mut command = host.command(programs.get(name)?);
@@ -82,14 +85,12 @@ pub fn run(workspace: &Workspace, arguments: Arguments) -> Result<()> {
         command.args(["--tests", "--quiet", "--no-fail-fast", "--"]).args(&filters);
         command.run().context("the unit tests failed")
     };
-    // The test that needs it waits for this build.
-    let first_release = || workspace.local_host("build-first-release").run();
     let other = |line: &String| workspace::command(&workspace.root, "sh").args(["-c", line]).run();
 
     let parallel = wanted(Part::Parallel).then(|| end_to_end("parallel", "5"));
     let (serial, rest) = side_by_side(
         || wanted(Part::Serial).then(serial),
-        || [wanted(Part::Serial).then(first_release), wanted(Part::Unit).then(unit), meanwhile.as_ref().map(other)],
+        || [wanted(Part::Unit).then(unit), meanwhile.as_ref().map(other)],
     );
     let outcomes = [parallel, serial].into_iter().chain(rest).flatten();
     let failures: Vec<_> = outcomes.filter_map(Result::err).map(|error| error.to_string()).collect();

@@ -18,10 +18,20 @@ build_first_release() {
   rm -rf "$home/build"
 }
 
+# This needs the machine's network, which the tests lack. The test that loads the release waits here until it is built.
+cmd_install-first-release() (
+  local etcd=$PROGRAMS/etcd-3.5.16/bin coredns=$PROGRAMS/coredns-1.8.4
+  exec 8>"$PROGRAMS/first-release.lock"
+  flock 8
+  [[ -x $etcd/etcd ]] || unpack_from_debian_13 "$etcd" etcd-server etcd-client
+  [[ -x $coredns/bin/coredns ]] || conda_install "$coredns" coredns=1.8.4
+  build_first_release "$PROGRAMS/sublet-$FIRST_RELEASE"
+)
+
 cmd_load-first-release() {
   local archives=() home=$PROGRAMS/sublet-$FIRST_RELEASE
   require_up
-  build_first_release "$home"
+  cmd_install-first-release
   cached "sublet.test/sublet:$FIRST_RELEASE" --distroless --user 65532 --entrypoint /sublet "$home/sublet:/sublet"
   first_release_stand_ins
   load_everywhere "${archives[@]}"

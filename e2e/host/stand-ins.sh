@@ -42,8 +42,6 @@ stand_ins_of() {
 
 first_release_stand_ins() {
   local etcd=$PROGRAMS/etcd-3.5.16/bin coredns=$PROGRAMS/coredns-1.8.4
-  [[ -x $etcd/etcd ]] || unpack_from_debian_13 "$etcd" etcd-server etcd-client
-  [[ -x $coredns/bin/coredns ]] || conda_install "$coredns" coredns=1.8.4
   # kubernetes/kubernetes: cluster/images/etcd/Dockerfile. It has no etcdutl. Its shell and migration tool are left out.
   require_version 3.5.16 "$etcd/etcd" --version
   cached registry.k8s.io/etcd:3.5.16-0 --distroless --user 0 --entrypoint /go-runner \

@@ -120,6 +120,7 @@ fn bench(workspace: &Workspace, arguments: &[OsString]) -> Result<()> {
     if arguments.iter().any(|argument| argument == "volumes") {
         workspace.local_host("load-restic").read()?;
     }
+    workspace.local_host("timers").arg("exact").run()?;
     step("Measuring");
     host.command(programs.get("scenario")?).arg("bench").args(arguments).current_dir(&workspace.root).run()
 }

@@ -62,9 +62,6 @@ pub fn run(workspace: &Workspace, arguments: Arguments) -> Result<()> {
     if needs_host {
         prepare(&host, &programs, keep)?;
     }
-    if wanted(Part::Serial) {
-        workspace.local_host("load-first-release").read()?;
-    }
     let end_to_end = |name: &str, threads: &str| {
         step(&format!("Running the {name} tests"));
         let mut command = host.command(programs.get(name)?);
@@ -85,12 +82,13 @@ pub fn run(workspace: &Workspace, arguments: Arguments) -> Result<()> {
         command.args(["--tests", "--quiet", "--no-fail-fast", "--"]).args(&filters);
         command.run().context("the unit tests failed")
     };
+    let first_release = || workspace.local_host("install-first-release").run();
     let other = |line: &String| workspace::command(&workspace.root, "sh").args(["-c", line]).run();
 
-    let parallel = wanted(Part::Parallel).then(|| end_to_end("parallel", "5"));
+    let parallel = wanted(Part::Parallel).then(|| end_to_end("parallel", "4"));
     let (serial, rest) = side_by_side(
         || wanted(Part::Serial).then(serial),
-        || [wanted(Part::Unit).then(unit), meanwhile.as_ref().map(other)],
+        || [wanted(Part::Serial).then(first_release), wanted(Part::Unit).then(unit), meanwhile.as_ref().map(other)],
     );
     let outcomes = [parallel, serial].into_iter().chain(rest).flatten();
     let failures: Vec<_> = outcomes.filter_map(Result::err).map(|error| error.to_string()).collect();
@@ -109,6 +107,7 @@ fn side_by_side<A, B: Send>(one: impl FnOnce() -> A, other: impl FnOnce() -> B +
 fn start(host: &Host) -> Result<()> {
     host.start()?;
     if host.is_local() {
+        host.workspace.local_host("timers").arg("coarse").run()?;
         step("Loading the programs that only the tests use");
         host.workspace.local_host("extras").run()
     } else {

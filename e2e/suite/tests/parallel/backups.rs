@@ -51,7 +51,8 @@ async fn a_backup_is_restored_over_its_tenant_and_as_a_clone_but_not_when_trunca
     let home = Cluster::host().await?.space("backup").await?;
     home.create(SECRET, "backup-key", json!({"stringData": {"key": "0123456789abcdef".repeat(2)}})).await?;
     home.create(PVC, "backups", small_claim()).await?;
-    let (bucket, tenant, hook) = tokio::try_join!(serve_s3(&home), start(&home, "dev", json!({})), Hook::start(&home))?;
+    let spec = json!({"controlPlane": {"optimizeFor": "Speed"}});
+    let (bucket, tenant, hook) = tokio::try_join!(serve_s3(&home), start(&home, "dev", spec), Hook::start(&home))?;
     let mut mesh = hook.admission("/add-init-container", POD, &home).await?;
     mesh["webhooks"][0]["objectSelector"] = json!({"matchLabels": {names::COMPONENT: "backup"}});
     home.cluster.create(&MUTATING_WEBHOOKS.at("", &home.name), mesh).await?;

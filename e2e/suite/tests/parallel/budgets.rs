@@ -119,7 +119,7 @@ async fn a_budget_that_cannot_be_computed_blocks_on_both_sides() -> Result<()> {
 
 #[tokio::test]
 async fn the_same_labels_in_other_namespaces_and_tenants_do_not_count() -> Result<()> {
-    let (tenant, neighbour) = (Tenant::shared().await?, Tenant::shared_as("neighbour", json!({})).await?);
+    let (tenant, neighbour) = (Tenant::shared().await?, crate::support::second_tenant().await?);
     let (one, other) = (tenant.space("same").await?, tenant.space("same").await?);
     let abroad = neighbour.space_named(&one.name).await?;
     let plain = json!({});

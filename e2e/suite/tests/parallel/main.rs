@@ -1,4 +1,5 @@
-//! Tests that share the host and run side by side.
+//! Tests that share the host and run side by side. They start in the order of their names, so a long one needs an
+//! early name.
 
 mod access;
 mod admission;
@@ -14,6 +15,8 @@ mod charts;
 mod claims;
 mod classes;
 mod cli;
+mod clicks;
+mod data_backups;
 mod deletion;
 mod devices;
 mod differential;
@@ -26,6 +29,7 @@ mod floods;
 mod gateway;
 mod gitops;
 mod honesty;
+mod idle_traffic;
 mod imposed;
 mod ingress;
 mod install;
@@ -64,9 +68,6 @@ mod streams;
 mod support;
 mod tenancy;
 mod tokens;
-mod traffic;
 mod trial;
 mod trust_bundles;
 mod versions;
-mod volume_backups;
-mod wake_on_traffic;

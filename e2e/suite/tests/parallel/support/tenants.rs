@@ -25,14 +25,14 @@ pub async fn granted() -> Result<Tenant> {
     });
     merge(&mut class["spec"], &grants);
     keep(&host, &CLASS.at("", "e2e-granted"), class).await?;
-    Tenant::shared_as("granted", json!({"className": "e2e-granted"})).await
+    Tenant::shared_as("granted", json!({"className": "e2e-granted", "controlPlane": {"optimizeFor": "Speed"}})).await
 }
 
 /// A neighbour of the shared tenant, for what would disturb other tests there.
 pub async fn second_tenant() -> Result<Tenant> {
-    Tenant::shared_as("neighbour", json!({})).await
+    Tenant::shared_as("neighbour", json!({"controlPlane": {"optimizeFor": "Speed"}})).await
 }
 
 pub fn ephemeral() -> Value {
-    json!({"controlPlane": {"storage": {"ephemeral": true}}})
+    json!({"controlPlane": {"optimizeFor": "Speed", "storage": {"ephemeral": true}}})
 }

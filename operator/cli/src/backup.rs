@@ -21,6 +21,7 @@ const DEAD_ENDS: [&str; 3] = ["BackupRefused", "Failed", "Unsupported"];
 #[derive(clap::Args)]
 pub struct Save {
     /// The tenant
+    #[arg(add = crate::completions::tenants())]
     tenant: String,
     /// The name of the backup's object. Default: the tenant's, with a suffix
     #[arg(long)]
@@ -37,6 +38,7 @@ pub struct Save {
 #[expect(clippy::struct_excessive_bools, reason = "they are flags")]
 pub struct Restore {
     /// The tenant whose objects are replaced
+    #[arg(add = crate::completions::tenants())]
     tenant: String,
     /// A backup's object in the same namespace
     #[arg(long, group = "source")]
@@ -66,7 +68,7 @@ pub struct Restore {
     #[arg(long, value_name = "NAME", conflicts_with_all = ["from_member", "undo", "skip_save"])]
     only_namespace: Option<String>,
     /// Give that namespace this name
-    #[arg(long = "as", value_name = "NAME", requires = "only_namespace")]
+    #[arg(long = "into", value_name = "NAME", requires = "only_namespace")]
     as_name: Option<String>,
     #[command(flatten)]
     timeout: Timeout,

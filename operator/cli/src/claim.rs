@@ -23,6 +23,7 @@ const RELEASE_PAUSE: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The pool
+    #[arg(add = crate::completions::pools())]
     pool: String,
     /// The claim's name. Default: the pool's, with a suffix
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]

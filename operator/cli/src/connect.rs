@@ -23,6 +23,7 @@ pub const TERMINATED: u8 = 143;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The tenant, or its claim
+    #[arg(add = crate::completions::tenants())]
     name: String,
     #[command(flatten)]
     identity: Identity,

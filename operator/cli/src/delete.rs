@@ -12,7 +12,7 @@ use crate::wait::{Step, Timeout};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The tenants, or their claims
-    #[arg(required = true)]
+    #[arg(required = true, add = crate::completions::tenants())]
     names: Vec<String>,
     /// Skips one that does not exist
     #[arg(long)]

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use clap::builder::NonEmptyStringValueParser;
 use kube::Config;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
 use sublet_core::json::Json;
 use sublet_core::resource::{Address, Resource, VIRTUAL_CLUSTER, VIRTUAL_CLUSTER_CLAIM};
@@ -27,6 +28,15 @@ pub struct Flags {
     /// The host's kubeconfig. Default: $KUBECONFIG, or ~/.kube/config
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// A bearer token for the host, in place of the kubeconfig's credentials
+    #[arg(long, global = true, value_parser = NonEmptyStringValueParser::new())]
+    token: Option<String>,
+    /// A user of the host to impersonate
+    #[arg(long = "as", global = true, value_name = "USER", value_parser = NonEmptyStringValueParser::new())]
+    as_user: Option<String>,
+    /// A group of that user. Repeat it for more
+    #[arg(long, global = true, value_name = "GROUP")]
+    as_group: Vec<String>,
 }
 
 pub struct Host {
@@ -45,6 +55,20 @@ impl Flags {
         })
     }
 
+    /// An API server would prefer the kubeconfig's certificate to the token, so that is not sent.
+    fn identity(&self, mut configured: AuthInfo) -> Result<AuthInfo> {
+        ensure!(self.as_user.is_some() || self.as_group.is_empty(), "--as-group needs --as");
+        if let Some(token) = &self.token {
+            configured = AuthInfo { token: Some(token.trim().into()), ..AuthInfo::default() };
+        }
+        if self.as_user.is_some() {
+            configured.impersonate.clone_from(&self.as_user);
+            configured.impersonate_groups = Some(self.as_group.clone());
+            (configured.impersonate_uid, configured.impersonate_user_extra) = (None, None);
+        }
+        Ok(configured)
+    }
+
     /// An empty namespace would mean all of them.
     fn chosen(&self) -> Option<String> {
         self.namespace.clone().filter(|namespace| !namespace.is_empty())
@@ -52,7 +76,8 @@ impl Flags {
 
     pub async fn connect(&self) -> Result<Host> {
         // These errors repeat their causes, so the chain is dropped.
-        let config = Box::pin(self.config()).await.map_err(|error| anyhow!("cannot find the host: {error}"))?;
+        let mut config = Box::pin(self.config()).await.map_err(|error| anyhow!("cannot find the host: {error}"))?;
+        config.auth_info = self.identity(config.auth_info)?;
         let namespace = self.chosen().unwrap_or_else(|| config.default_namespace.clone());
         Ok(Host { api: Api::new(config)?, namespace })
     }

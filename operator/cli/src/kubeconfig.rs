@@ -11,6 +11,7 @@ use crate::output;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The tenant, or its claim
+    #[arg(add = crate::completions::tenants())]
     name: String,
     #[command(flatten)]
     identity: Identity,

@@ -1,5 +1,7 @@
 //! `sublet list`.
 
+mod watch;
+
 use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -9,7 +11,7 @@ use sublet_crds::DEFAULT_CLASS;
 use crate::host::Host;
 use crate::output::{self, row};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Arguments {
     /// Lists the tenants of every host namespace
     #[arg(short = 'A', long)]
@@ -23,10 +25,35 @@ pub struct Arguments {
     /// Leaves out the table's first line
     #[arg(long)]
     no_headers: bool,
+    /// Goes on, and prints each change
+    #[arg(short, long)]
+    watch: bool,
 }
 
 const COLUMNS: [&str; 9] = ["NAMESPACE", "NAME", "READY", "REASON", "VERSION", "AGE", "CLASS", "WORKLOADS", "MESSAGE"];
 const NARROW: usize = 6;
+/// The column, and its text, that show a deletion.
+const DELETED: (usize, &str) = (3, "Deleted");
+
+impl Arguments {
+    fn labels(&self) -> &str {
+        self.selector.as_deref().unwrap_or_default()
+    }
+
+    /// Those of a row's cells that are shown.
+    fn columns(&self, row: &[String]) -> Vec<String> {
+        let end = if self.output.as_deref() == Some("wide") { COLUMNS.len() } else { NARROW };
+        row[usize::from(!self.all_namespaces)..end].to_vec()
+    }
+
+    fn header(&self) -> Option<Vec<String>> {
+        (!self.no_headers).then(|| self.columns(&row(&COLUMNS)))
+    }
+}
+
+fn name(cluster: &Value) -> String {
+    format!("virtualcluster.sublet.dev/{}", cluster.name())
+}
 
 fn cells(cluster: &Value, now: Timestamp) -> Vec<String> {
     let ready = cluster.condition("Ready").cloned().unwrap_or_default();
@@ -50,19 +77,20 @@ fn cells(cluster: &Value, now: Timestamp) -> Vec<String> {
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     let (format, everywhere) = (arguments.output.as_deref(), arguments.all_namespaces);
-    let clusters = host.clusters(everywhere, arguments.selector.as_deref().unwrap_or_default()).await?;
+    let clusters = host.clusters(everywhere, arguments.labels()).await?;
+    if arguments.watch {
+        return watch::run(host, &arguments, &clusters).await;
+    }
     let clusters: Vec<_> = clusters.into_iter().map(output::tidy).collect();
     output::show(format, &json!({"apiVersion": "v1", "kind": "List", "items": clusters}), || {
         if format == Some("name") {
-            return clusters.iter().map(|cluster| format!("virtualcluster.sublet.dev/{}", cluster.name())).collect();
+            return clusters.iter().map(name).collect();
         } else if clusters.is_empty() {
             let place = if everywhere { "any namespace".into() } else { format!("the namespace {}", host.namespace) };
             output::note(&format!("No VirtualClusters found in {place}."));
             return Vec::new();
         }
-        let (first, end) = (usize::from(!everywhere), if format == Some("wide") { COLUMNS.len() } else { NARROW });
-        let header = (!arguments.no_headers).then(|| row(&COLUMNS));
-        let rows = header.into_iter().chain(clusters.iter().map(|cluster| cells(cluster, Timestamp::now())));
-        output::table(&rows.map(|row| row[first..end].to_vec()).collect::<Vec<_>>())
+        let rows = clusters.iter().map(|cluster| arguments.columns(&cells(cluster, Timestamp::now())));
+        output::table(&arguments.header().into_iter().chain(rows).collect::<Vec<_>>())
     })
 }

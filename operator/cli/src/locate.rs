@@ -39,7 +39,7 @@ pub struct Arguments {
     /// The object, as NAME or NAMESPACE/NAME: the host's, or with --in the tenant's
     object: String,
     /// The tenant that has the object
-    #[arg(long = "in", value_name = "TENANT")]
+    #[arg(long = "in", value_name = "TENANT", add = crate::completions::tenants())]
     tenant: Option<String>,
     /// Looks for the copy in every host namespace
     #[arg(short = 'A', long, conflicts_with = "tenant")]

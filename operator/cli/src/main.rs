@@ -27,7 +27,8 @@ mod wait;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::Parser;
+use tokio::runtime::{Builder, Runtime};
 
 #[derive(Parser)]
 #[command(name = "sublet", version, about)]
@@ -63,7 +64,7 @@ enum Command {
     Wake(sleep::Arguments),
     /// Deletes tenants, with their pods and, unless they are retained, their PVCs
     Delete(delete::Arguments),
-    /// Backs up a tenant's objects, but not the data in its PVs
+    /// Backs up a tenant's objects, and the data of the PVCs that its spec or its class selects
     Backup(backup::Save),
     /// Replaces all of a tenant's objects with those of a backup, or of etcd's surviving member
     Restore(backup::Restore),
@@ -105,15 +106,19 @@ async fn run(Line { command, flags }: Line) -> anyhow::Result<ExitCode> {
         Command::Restore(arguments) => backup::restore(&host().await?, arguments).await?,
         Command::Convert(arguments) => convert::run(&flags.namespace().await, &arguments)?,
         Command::Migrate(arguments) => Box::pin(migrate::run(&host().await?, arguments)).await?,
-        Command::Completions(arguments) => completions::run(&Line::command(), &arguments)?,
+        Command::Completions(arguments) => completions::run(&arguments)?,
         Command::Serve(program) => program.run().await?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
-    Box::pin(run(Line::parse())).await.unwrap_or_else(|error| {
+fn runtime() -> anyhow::Result<Runtime> {
+    Ok(Builder::new_current_thread().enable_all().build()?)
+}
+
+fn main() -> ExitCode {
+    completions::answer();
+    runtime().and_then(|runtime| runtime.block_on(Box::pin(run(Line::parse())))).unwrap_or_else(|error| {
         output::note(&format!("error: {error:#}"));
         ExitCode::FAILURE
     })
@@ -121,6 +126,8 @@ async fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
+    use clap::CommandFactory;
+
     use super::*;
 
     #[test]

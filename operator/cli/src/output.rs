@@ -10,15 +10,20 @@ use sublet_core::json::Json;
 
 /// A reader that has gone, as `head` does, is no error.
 pub fn print(text: &str) -> Result<()> {
+    offer(text).map(drop)
+}
+
+/// Prints, and says whether the reader is still there.
+pub fn offer(text: &str) -> Result<bool> {
     if cfg!(test) {
         // The test harness captures only what the macros write.
         println!("{text}");
-        return Ok(());
+        return Ok(true);
     }
     let mut out = io::stdout().lock();
     match writeln!(out, "{}", text.trim_end_matches('\n')).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        result => Ok(result.is_ok()),
     }
 }
 
@@ -30,7 +35,7 @@ pub fn note(text: &str) {
 }
 
 /// Messages quote what tenants wrote, which must not reach a terminal as escape sequences.
-fn plain(line: &str) -> String {
+pub fn plain(line: &str) -> String {
     line.replace(char::is_control, " ")
 }
 

@@ -17,6 +17,7 @@ use crate::wait::{self, Step, Timeout};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The tenant, or its claim
+    #[arg(add = crate::completions::tenants())]
     name: String,
     #[command(flatten)]
     timeout: Timeout,

@@ -17,6 +17,7 @@ use crate::{advice, wait};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The tenant, or its claim
+    #[arg(add = crate::completions::tenants())]
     name: String,
     /// The output's format
     #[arg(short, long, value_parser = ["json", "yaml"])]

@@ -33,6 +33,7 @@ const COPY_FIELDS: [&str; 5] =
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The tenant, or its claim. Default: all in the namespace
+    #[arg(add = crate::completions::tenants())]
     name: Option<String>,
     /// Gathers the tenants of every host namespace
     #[arg(short = 'A', long, conflicts_with = "name")]

@@ -65,9 +65,18 @@ fn a_closed_pipe_is_no_error() {
 fn completions_offer_only_what_is_for_users() {
     for shell in ["bash", "zsh", "fish"] {
         let output = command(SUBLET, &format!("completions {shell}")).output().unwrap();
-        let script = String::from_utf8(output.stdout).unwrap();
-        assert!(script.contains("support-bundle") && script.contains("context") && !script.contains("await-hosts"));
+        assert!(String::from_utf8(output.stdout).unwrap().contains("SUBLET_COMPLETE"));
+        let mut asking = command(SUBLET, "-- sublet ");
+        let output = asking.env("SUBLET_COMPLETE", shell).env("_CLAP_COMPLETE_INDEX", "1").output().unwrap();
+        let words = String::from_utf8(output.stdout).unwrap();
+        assert!(words.contains("support-bundle") && words.contains("context") && !words.contains("await-hosts"));
     }
+}
+
+#[test]
+fn without_a_host_no_name_is_completed_and_no_error_printed() {
+    let output = command(SUBLET, "-- sublet status d").env("SUBLET_COMPLETE", "fish").output().unwrap();
+    assert!(output.status.success() && output.stdout.is_empty() && output.stderr.is_empty(), "{output:?}");
 }
 
 #[test]

@@ -55,7 +55,7 @@ async fn a_class_backs_up_its_tenants_and_each_restores_only_its_own_or_what_it_
         // What the restore replaced was saved at the class's destination too.
         let files = home.exec("s3", &format!("ls {FOLDER}/{folder}")).await?;
         let saved = files.lines().find(|file| file.ends_with("_before-restore.sublet")).context("nothing was saved")?;
-        let line = format!("restore dev --file {saved} --only-namespace app --as earlier");
+        let line = format!("restore dev --file {saved} --only-namespace app --into earlier");
         let (_, _, errors) = try_sublet(&home.cluster, &home.name, &line).await?;
         ensure!(errors.contains("Missing: PersistentVolumeClaim keeper."), "that file has no volumes, but: {errors}");
         tenant.get(&SECRET.at("earlier", "later")).await?;

@@ -33,6 +33,7 @@ mod idle_traffic;
 mod imposed;
 mod ingress;
 mod install;
+mod kubectl_habits;
 mod lifecycle;
 mod logs;
 mod manual;

@@ -60,7 +60,7 @@ async fn one_namespace_is_restored_beside_its_original_which_keeps_running() -> 
 
     for (flags, words) in [
         ("shop", "the namespace exists"),
-        ("shop --as old", "Missing: ConfigMap refused, PersistentVolumeClaim scratch."),
+        ("shop --into old", "Missing: ConfigMap refused, PersistentVolumeClaim scratch."),
     ] {
         let line = format!("restore dev --latest --only-namespace {flags}");
         let (code, _, errors) = try_sublet(&home.cluster, &home.name, &line).await?;

@@ -91,8 +91,8 @@ impl FakeApi {
         })
     }
 
-    /// Refuses the requests with this method whose path has `part` in it, until [`Self::allow_all`]. A `$`
-    /// stands for the end of the path.
+    /// Refuses the requests with this method, or `LIST` or `WATCH`, whose path has `part` in it, until
+    /// [`Self::allow_all`]. A `$` stands for the end of the path.
     pub fn refuse(&self, method: &str, part: &str, code: u16, message: &str) {
         self.connection.lock().refusals.push((method.into(), part.into(), Refusal::new(code, "", message)));
     }
@@ -174,8 +174,10 @@ impl FakeApi {
         let mut connection = self.connection.lock();
         let named = if verb == "POST" { format!("{path}/{}", body.name()) } else { path.to_owned() };
         connection.requests.push(format!("{verb} {named}"));
-        if let Some((.., refusal)) =
-            connection.refusals.iter().find(|(of, part, _)| of == method && format!("{named}$").contains(part))
+        if let Some((.., refusal)) = connection
+            .refusals
+            .iter()
+            .find(|(of, part, _)| [method, verb].contains(&of.as_str()) && format!("{named}$").contains(part))
         {
             return Err(refusal.clone());
         }

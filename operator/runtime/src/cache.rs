@@ -155,6 +155,11 @@ impl Cache {
         self.state.read().entries.get(key).map(|entry| entry.version)
     }
 
+    /// It grows with every change that the watch delivers.
+    pub fn newest_version(&self) -> u64 {
+        self.state.read().watched
+    }
+
     pub fn contains(&self, key: &Key) -> bool {
         self.state.read().entries.contains_key(key)
     }
@@ -275,16 +280,17 @@ impl Cache {
         let mut failures = 0;
         let mut listed = HashSet::new();
         let mut events = self.events(api);
-        let mut listing = false;
+        let (mut listing, mut is_watch_refused) = (false, false);
         loop {
             let next = self.next_event(&mut events, listing);
             let event = if failures > 0 && !listing { timeout(RESUMED_AFTER, next).await } else { Ok(next.await) };
             let Ok(event) = event else {
-                (failures, self.state.write().failure) = (0, None);
+                (failures, is_watch_refused, self.state.write().failure) = (0, false, None);
                 continue;
             };
             let Some(event) = event else { return };
             listing = matches!(event, Ok(Event::Init | Event::InitApply(_)));
+            is_watch_refused &= listing || matches!(event, Ok(Event::InitDone));
             match event {
                 Ok(Event::Init) => continue,
                 Ok(Event::InitApply(object)) => {
@@ -298,6 +304,8 @@ impl Cache {
                 Ok(Event::Delete(object)) => self.remove(&object),
                 Err(error) => {
                     failures += 1;
+                    is_watch_refused = !matches!(error, watcher::Error::InitialListFailed(_))
+                        && refusal(&error).is_some_and(|status| status.code == 403);
                     if !can_resume(&error) {
                         events = self.events(api);
                     }
@@ -306,7 +314,8 @@ impl Cache {
                     continue;
                 }
             }
-            if std::mem::take(&mut failures) > 0 {
+            // With the right to list and not to watch, a list that succeeds is no recovery.
+            if !is_watch_refused && std::mem::take(&mut failures) > 0 {
                 self.state.write().failure = None;
             }
         }

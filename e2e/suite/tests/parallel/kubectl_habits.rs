@@ -33,7 +33,9 @@ async fn as_and_token_have_that_users_rights_and_not_the_kubeconfigs() -> Result
         let listed = eventually("the role applies", async || sublet(&home.cluster, &home.name, &line).await).await?;
         ensure!(listed == "virtualcluster.sublet.dev/dev\n", "it prints {listed}");
     }
-    let (code, _, errors) = try_sublet(&home.cluster, &home.name, &format!("list --watch {token}")).await?;
+    let line = format!("list --watch {token}");
+    let watch = tokio::time::timeout(Duration::from_mins(2), try_sublet(&home.cluster, &home.name, &line));
+    let (code, _, errors) = watch.await.context("a watch that is refused does not end")??;
     ensure!(code == Some(1) && errors.contains("cannot watch"), "without that verb it gives {code:?}: {errors}");
     Ok(())
 }

@@ -101,6 +101,22 @@ fn failures_back_off_with_jitter_and_at_least_as_long_as_the_server_asks() {
     assert!(waits.len() > 1 && waits.iter().all(|wait| (15..30).contains(&wait.as_secs())), "{waits:?}");
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_refused_watch_is_a_failure_although_its_lists_succeed_and_ends_when_it_is_allowed() {
+    let (fake, cache) = (FakeApi::default(), cache().0);
+    let api = Api::from_client(fake.client());
+    fake.refuse("WATCH", "pods", 403, "forbidden");
+    let check = async {
+        tokio::time::sleep(Duration::from_mins(1)).await;
+        assert!(cache.failure().is_some_and(|failure| failure.contains("forbidden")));
+        assert!(fake.requests().len() < 40, "it does not back off");
+        fake.allow_all();
+        tokio::time::sleep(Duration::from_mins(1)).await;
+        assert!(cache.is_current());
+    };
+    tokio::select! { () = cache.run(&api) => panic!("it ended"), () = check => {} }
+}
+
 /// An API server that begins to answer the first list and the first watch, and then falls silent.
 async fn stall_once(listener: TcpListener) {
     let list = json!({"apiVersion": "v1", "kind": "PodList", "metadata": {"resourceVersion": "1"}, "items": []});

@@ -105,7 +105,8 @@ pub async fn save(host: &Host, arguments: Save) -> Result<()> {
     })?;
     if backup.is_condition_true("Ready") {
         output::note(&format!(
-            "Its file is {}. Not included: {}",
+            "{}\nIts file is {}.\nNot included: {}",
+            backup.condition("Ready").map_or("", |ready| ready.text("message").trim()),
             backup.text("status.file"),
             backup.text("status.notIncluded")
         ));

@@ -23,7 +23,8 @@ const ATTEMPTS: u32 = 9;
 const NAMED: usize = 5;
 /// Well within a ConfigMap's limit.
 const LONGEST_REPORT: usize = 900_000;
-pub const EXISTS: Invalid = Invalid("the namespace exists: delete it first, or give another name in `as`");
+pub const EXISTS: Invalid =
+    Invalid("the namespace exists: delete it first, or give another name, with --into or in `as`");
 
 pub struct Creator<'a> {
     api: Api,

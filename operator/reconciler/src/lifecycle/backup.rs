@@ -310,12 +310,13 @@ fn take(
                 }
             }
             let status = VirtualClusterBackupStatus { file: Some(file(&outcome.origin.store)), ..status.clone() };
-            Ok(complete(observed, backup, backups, status, *outcome))
+            Ok(complete(config, observed, backup, backups, status, *outcome))
         }
     }
 }
 
 fn complete(
+    config: &Config<'_>,
     observed: &Observed<'_>,
     backup: &Backup,
     backups: &[Backup],
@@ -324,8 +325,11 @@ fn complete(
 ) -> Vec<Write> {
     let is_expired = |old: &&Backup| file_of(old).is_some_and(|file| outcome.expired.contains(file));
     let mut writes: Vec<_> = backups.iter().filter(is_expired).map(|old| Write::delete(old, None)).collect();
-    let message =
-        format!("It holds the tenant's objects, and {}. {}", volume_data::summary(&status.volumes), outcome.warning);
+    let message = format!(
+        "It holds the tenant's objects, and {}. {}",
+        volume_data::summary(config.backups.volumes.as_ref(), &status.volumes),
+        outcome.warning
+    );
     let not_included = if status.volumes.is_empty() { NOT_INCLUDED } else { NOT_INCLUDED_WITH_VOLUMES };
     let status = VirtualClusterBackupStatus {
         checksum: Some(outcome.checksum),

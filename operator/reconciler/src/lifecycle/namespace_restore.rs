@@ -184,7 +184,9 @@ fn advance(
                 decision.is_busy = true;
                 return Ok(busy.because("the host is still deleting the PVCs of an earlier namespace of that name"));
             }
-            refused("the host keeps PVCs of an earlier namespace of that name: give another name in `as`")
+            refused(
+                "the host keeps PVCs of an earlier namespace of that name: give another name, with --into or in `as`",
+            )
         }
         JobState::Done(outcome) => restored(request, &outcome),
         JobState::Failed(why) if is_checked && !record.is_filling => Reason::Failed.because(format!(

@@ -23,7 +23,7 @@ use crate::write::Query;
 
 const DEFAULT_HOOK_SECONDS: u32 = 30;
 const DEFAULT_CLASS: &str = "snapshot.storage.kubernetes.io/is-default-class";
-const QUIESCED: &str = "Application";
+pub const QUIESCED: &str = "Application";
 
 #[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -11,7 +11,7 @@ use sublet_crds::{BackupVolumes, VolumeBackupPhase as Phase, VolumeBackupStatus}
 use sublet_runtime::api::url;
 
 use super::copy;
-use super::record::{Hooks, Record};
+use super::record::{Hooks, QUIESCED, Record};
 use super::session::{Progress, Session, sweep};
 use crate::decision::Decision;
 use crate::history::ReadError;
@@ -210,22 +210,28 @@ fn advance(
     {
         record.hooks = Hooks::Resuming;
     }
-    Ok(Progress::Running(format!("{finished} of {count} volumes are done; {}", how.unwrap_or_default())))
+    let how = how.filter(|how| !how.is_empty()).map(|how| format!("; {how}")).unwrap_or_default();
+    Ok(Progress::Running(format!("{finished} of {count} volumes are done{how}")))
 }
 
 fn is_unfinished(status: &VolumeBackupStatus) -> bool {
     matches!(status.phase, Phase::Pending | Phase::Copying)
 }
 
-/// What a complete backup holds of volumes.
-pub fn summary(volumes: &[VolumeBackupStatus]) -> String {
+/// What a complete backup holds of volumes, and which selector has found nothing, as a misspelt one does.
+pub fn summary(settings: Option<&BackupVolumes>, volumes: &[VolumeBackupStatus]) -> String {
     let (left_out, saved): (Vec<_>, Vec<_>) = volumes.iter().partition(|volume| volume.phase == Phase::LeftOut);
     let left_out: Vec<_> = left_out.iter().map(|volume| format!("{}/{}", volume.namespace, volume.name)).collect();
-    let data = match saved.len() {
+    let mut data = match saved.len() {
+        0 if volumes.is_empty() && settings.is_some() => "no volume, since volumes.selector matched no PVC".to_owned(),
         0 => "not the data in its PVs".to_owned(),
         1 => "the data of one PVC".to_owned(),
         count => format!("the data of {count} PVCs"),
     };
+    let has_hook = settings.is_some_and(|settings| settings.hooks.iter().any(|hook| hook.pre.is_some()));
+    if has_hook && !saved.is_empty() && saved.iter().all(|volume| volume.consistency.as_deref() != Some(QUIESCED)) {
+        data += ". No volume was quiesced: the hooks' selectors did not match the running pods that mount them";
+    }
     if left_out.is_empty() { data } else { format!("{data}. These are left out: {:.1000}", left_out.join(", ")) }
 }
 
@@ -239,5 +245,22 @@ pub fn prune(
     match Session::open(decision, tenant, (PRUNE, backup), target, Access::Prune)?.done() {
         Ok(session) => session.restic(decision, PRUNE, Restic { script: "exec restic prune", ..Restic::default() }),
         Err(unready) => Ok(unready),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_selector_that_matched_nothing_is_named() {
+        let settings = serde_json::from_value(json!({"hooks": [{"selector": "app=wbe", "pre": ["sync"]}]})).unwrap();
+        let saved = |consistency: &str| {
+            [VolumeBackupStatus { phase: Phase::Completed, consistency: Some(consistency.into()), ..default() }]
+        };
+        assert_eq!(summary(None, &[]), "not the data in its PVs");
+        assert!(summary(Some(&settings), &[]).ends_with("matched no PVC"));
+        assert!(summary(Some(&settings), &saved("Crash")).contains("No volume was quiesced"));
+        assert_eq!(summary(Some(&settings), &saved(QUIESCED)), "the data of one PVC");
     }
 }

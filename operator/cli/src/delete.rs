@@ -26,16 +26,21 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     let mut objects = Vec::new();
     for name in &arguments.names {
         let found = host.cluster_or_claim(name).await?;
-        ensure!(found.is_some() || arguments.ignore_not_found, "{}", host.lacks(name));
+        ensure!(found.is_some() || arguments.ignore_not_found, "{}, so nothing was deleted", host.lacks(name));
         objects.extend(found);
     }
     remove(host, &objects, &arguments.timeout).await
 }
 
-/// Deletes only claims, whatever VirtualClusters have these names.
+/// Deletes only claims. A name that no claim has may be that of a claim's tenant.
 pub async fn release(host: &Host, mut arguments: Arguments) -> Result<()> {
     for name in arguments.names.iter_mut().filter(|name| !name.starts_with(CLAIM_PREFIX)) {
-        name.insert_str(0, CLAIM_PREFIX);
+        let own = format!("{CLAIM_PREFIX}{name}");
+        let is_claim = host.cluster_or_claim(&own).await?.is_some();
+        let tenant = if is_claim { None } else { host.find(name).await.ok().flatten() };
+        let holder =
+            tenant.as_ref().and_then(Json::controller).filter(|owner| owner["kind"] == VIRTUAL_CLUSTER_CLAIM.kind);
+        *name = holder.map_or(own, |holder| format!("{CLAIM_PREFIX}{}", holder.text("name")));
     }
     run(host, arguments).await
 }
@@ -52,7 +57,9 @@ async fn remove(host: &Host, objects: &[(Resource, Value)], timeout: &Timeout) -
         timeout.until(&host.api, &resource.of(object), gone).await?;
         let tenant = object.text("status.virtualClusterName");
         if *resource == VIRTUAL_CLUSTER_CLAIM && !tenant.is_empty() {
-            let gone = |now: &Value| -> Result<Step> { Ok(if now.is_null() { Step::Done } else { removing() }) };
+            let gone = |now: &Value| -> Result<Step> {
+                Ok(if now.is_null() { Step::Done } else { Step::Waiting(format!("removing its tenant {tenant}")) })
+            };
             timeout.until(&host.api, &VIRTUAL_CLUSTER.at(&host.namespace, tenant), gone).await?;
         }
     }

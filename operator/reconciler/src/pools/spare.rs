@@ -21,6 +21,8 @@ const BOOTSTRAPPED: &str = "Bootstrapped";
 const BROKEN_AFTER: Duration = Duration::from_mins(15);
 /// A broken spare is replaced only after this long, since the next one may well break too.
 const REPLACED_AFTER: Duration = Duration::from_hours(1);
+/// A chart's first failures are usual: a new CRD takes a moment to be served.
+const CHART_ATTEMPTS: u32 = 3;
 
 /// In the order in which a claim prefers them.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -126,7 +128,9 @@ pub fn request_sleep(patch: &mut Value, is_to_sleep: bool, now: Timestamp) {
 
 /// Whether someone has to act.
 pub fn is_stalled(cluster: &VirtualCluster) -> bool {
+    let mut charts = cluster.status.iter().flat_map(|status| &status.charts);
     cluster.is_condition_true(STALLED)
+        || charts.any(|chart| chart.failures >= Some(CHART_ATTEMPTS)) && !cluster.is_bootstrapped()
         || restore::lacks_namespace(cluster)
         || cluster.spec.backups.restore.is_some()
             && has_reason(cluster, RESTORED, &[Reason::Failed, Reason::BackupRefused])

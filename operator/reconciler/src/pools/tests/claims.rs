@@ -5,7 +5,7 @@ use sublet_core::json::Json;
 use sublet_core::resource::{CLASS, VIRTUAL_CLUSTER};
 use sublet_core::sleep::WAKE_REQUESTED;
 
-use super::world::{World, claim, pool, secret};
+use super::world::{World, claim, condition, pool, secret};
 
 #[tokio::test(start_paused = true)]
 async fn a_claim_is_ready_after_four_writes_and_its_secret_follows_the_tenants() {
@@ -153,4 +153,21 @@ async fn at_the_classs_limit_a_claim_waits_for_room_and_gets_it_before_the_pool(
     world.run().await;
     world.assert_ready(&second, "Ready", "");
     assert_eq!(world.tenants().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_stalls_once_its_tenants_chart_has_failed_three_times() {
+    let world = World::full(json!({"size": 1}), json!({})).await;
+    let held = world.add_claim("a");
+    world.reconcile().await;
+    let mut tenant = world.tenant_of(&held);
+    tenant.retain("status.conditions", |one| one["type"] != "Bootstrapped");
+    tenant.push("status.conditions", condition("Bootstrapped", false, "ChartFailed"));
+    for (failures, is_stalled) in [(2, false), (3, true)] {
+        tenant.set("status.charts", json!([{"name": "b", "namespace": "a", "failures": failures}]));
+        world.api.put(&VIRTUAL_CLUSTER.of(&tenant), tenant.pick(&["status"]));
+        world.reconcile().await;
+        world.assert_ready(&held, "ChartFailed", "");
+        assert_eq!(world.get(&held).is_condition_true("Stalled"), is_stalled);
+    }
 }

@@ -101,6 +101,12 @@ impl ControlPlane {
         let mut serving = self.pods().filter(|pod| self.is_observed() && pod.is_serving());
         serving.find_map(|pod| Some(SocketAddr::new(pod.ip()?.parse().ok()?, API_PORT)))
     }
+
+    /// That of the first pod that has an IP, Ready or not.
+    pub fn starting_api_server(&self) -> Option<SocketAddr> {
+        let mut living = self.pods().filter(|pod| self.is_observed() && !pod.is_terminating());
+        living.find_map(|pod| Some(SocketAddr::new(pod.ip()?.parse().ok()?, API_PORT)))
+    }
 }
 
 #[cfg(test)]
@@ -111,7 +117,7 @@ pub mod tests {
     use super::*;
 
     /// An object with these fields.
-    pub fn typed<K: Kind>(fields: Value) -> K {
+    pub fn typed<K: serde::de::DeserializeOwned>(fields: Value) -> K {
         serde_json::from_value(fields).unwrap()
     }
 

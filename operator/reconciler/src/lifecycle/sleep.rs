@@ -29,7 +29,7 @@ use crate::names::{CONTROL_PLANE, SYNCER, WAKE_SLICES};
 use crate::observe::Observed;
 use crate::resolve::Config;
 use crate::resources::desired::{Desired, MetadataExt};
-use crate::tasks::{Listen, ListenerStatus};
+use crate::tasks::{Listen, ListenerStatus, Starting};
 use crate::write::{Query, Write};
 
 const LONGEST_GRACE_SECONDS: i64 = 120;
@@ -110,7 +110,13 @@ fn stop(decision: &mut Decision, observed: &Observed<'_>, copies: &[Value]) {
 
 /// Sends the tenant's API traffic to the operator, which holds the requests.
 fn divert(decision: &mut Decision, config: &Config<'_>, observed: &Observed<'_>) {
-    decision.listen = Some(Listen::Hold(observed.keys(&config.names.pki()).credentials("ca.crt", "apiserver")));
+    let is_waking = State::current(config.cluster).phase == Phase::Waking;
+    let starting = observed.control_plane.starting_api_server().filter(|_| is_waking).map(|address| Starting {
+        address,
+        credentials: observed.keys(&config.names.syncer()).credentials("ca.crt", "client"),
+    });
+    decision.listen =
+        Some(Listen::Hold(observed.keys(&config.names.pki()).credentials("ca.crt", "apiserver"), starting));
     let problem = match &observed.tasks.listener {
         Some(Ok(listener)) => decision
             .apply(observed, &[Desired::of(&slice(config, observed, listener))])

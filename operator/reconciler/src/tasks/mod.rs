@@ -21,5 +21,5 @@ pub use runner::{BackgroundTask, Runner, Work};
 pub use sources::resource_of;
 pub use status::{ListenerStatus, TaskKind, Tasks};
 pub use volumes::{Exec, VolumeTask, VolumeWork};
-pub use wake_listener::Listen;
+pub use wake_listener::{Listen, Starting};
 pub use waker::{WakerSpec, WakerStatus};

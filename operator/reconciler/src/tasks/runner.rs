@@ -198,13 +198,13 @@ impl Runner {
     /// Says whether the listener's state changed, so that the controller has to plan again.
     pub async fn listen(&self, key: &Key, listen: Listen) -> bool {
         let before = self.tasks(key).listener.map(|listener| listener.is_ok());
-        let needs_one = matches!(listen, Listen::Hold(_)) && before != Some(true);
+        let needs_one = matches!(listen, Listen::Hold(..)) && before != Some(true);
         let opened = if needs_one { Some(self.open_listener(key).await) } else { None };
         let is_news = opened.as_ref().is_some_and(|opened| before != Some(opened.is_ok()));
         let mut tenants = self.tenants.lock();
         let listener = &mut tenants.entry(key.clone()).or_default().listener;
         *listener = opened.or(listener.take());
-        listener.iter().flatten().for_each(|open| open.set(&listen));
+        listener.iter().flatten().for_each(|open| open.set(&listen, &self.connect));
         listener.take_if(|_| matches!(listen, Listen::Close(_)));
         is_news
     }

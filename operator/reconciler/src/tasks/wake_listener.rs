@@ -20,13 +20,16 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use sublet_core::activity;
-use sublet_runtime::api::Credentials;
+use sublet_runtime::api::{Api, Credentials};
 use sublet_runtime::server::{self, Request, Response};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::tenant_client::Connect;
 
 /// Below the kernel's ephemeral port range.
 const PORTS: Range<u16> = 20_000..30_000;
@@ -35,6 +38,7 @@ const BLOCKED: [u16; 2] = [22_623, 22_624];
 /// Further connections to one tenant wait in the kernel.
 const CONNECTIONS: usize = 64;
 const STEP_DEADLINE: Duration = Duration::from_secs(10);
+const PROBE_PERIOD: Duration = Duration::from_millis(100);
 const HOLD: Duration = Duration::from_mins(2);
 /// The host's proxies go on sending connections for a while after the EndpointSlice has gone.
 const LINGER: Duration = Duration::from_secs(30);
@@ -42,18 +46,25 @@ const BODY_LIMIT: usize = 8 << 20;
 
 /// What a plan wants of a tenant's listener.
 pub enum Listen {
-    /// Hold requests, and answer with the API server's certificate.
-    Hold(Credentials),
+    /// Hold requests, and answer with the API server's certificate, until one that is starting turns out to be ready.
+    Hold(Credentials, Option<Starting>),
     /// Pass connections on to the API server, if one is Ready.
     Forward(Option<SocketAddr>),
     /// The same, for as long as the host's proxies still send any.
     Close(Option<SocketAddr>),
 }
 
+/// An API server whose pod is not Ready yet.
+pub struct Starting {
+    pub address: SocketAddr,
+    pub credentials: Credentials,
+}
+
 /// It closes a while after it is dropped. Spliced connections stay, except the syncer's.
 pub struct WakeListener {
     pub port: u16,
     shared: Arc<Shared>,
+    probe: Mutex<Option<(SocketAddr, AbortOnDropHandle<()>)>>,
     _open: DropGuard,
 }
 
@@ -84,22 +95,46 @@ impl WakeListener {
         };
         let shared = Arc::new(Shared::new(on_request));
         tokio::spawn(accept(listener, shared.clone(), is_syncer, close.clone()));
-        Ok(Self { port, shared, _open: close.drop_guard() })
+        Ok(Self { port, shared, probe: Mutex::default(), _open: close.drop_guard() })
     }
 
     pub fn last_request(&self) -> Option<Timestamp> {
         *self.shared.last_request.lock()
     }
 
-    pub fn set(&self, listen: &Listen) {
-        self.shared.api_server.send_replace(match listen {
-            Listen::Hold(identity) => {
+    pub fn set(&self, listen: &Listen, connect: &Connect) {
+        let (api_server, starting) = match listen {
+            Listen::Hold(identity, starting) => {
                 self.shared.identity.lock().clone_from(identity);
-                None
+                (None, starting.as_ref())
             }
-            Listen::Forward(api_server) | Listen::Close(api_server) => *api_server,
+            Listen::Forward(api_server) | Listen::Close(api_server) => (*api_server, None),
+        };
+        let mut probe = self.probe.lock();
+        if probe.as_ref().zip(starting).is_some_and(|((probed, _), starting)| *probed == starting.address) {
+            return;
+        }
+        self.shared.api_server.send_replace(api_server);
+        *probe = starting.and_then(|Starting { address, credentials }| {
+            let api = connect(&format!("https://{address}"), "kubernetes", credentials).ok()?;
+            let task = tokio::spawn(follow_readiness(self.shared.clone(), api, *address));
+            Some((*address, AbortOnDropHandle::new(task)))
         });
     }
+}
+
+/// The kubelet probes only once a second, and the pod's status comes later still.
+async fn follow_readiness(shared: Arc<Shared>, api: Api, address: SocketAddr) {
+    let api = api.with_limits(STEP_DEADLINE, 64 << 10);
+    let follow = async {
+        loop {
+            let is_ready = api.get_path("/readyz").await.is_ok();
+            shared.api_server.send_replace(is_ready.then_some(address));
+            sleep(if is_ready { PROBE_PERIOD * 10 } else { PROBE_PERIOD }).await;
+        }
+    };
+    let _: Result<(), _> = timeout(HOLD, follow).await;
+    shared.api_server.send_replace(None);
 }
 
 fn candidates(seed: usize) -> impl Iterator<Item = u16> {
@@ -247,6 +282,20 @@ mod tests {
             tokio::time::resume();
             server.write_u8(2).await.unwrap();
             assert_eq!(client.read_u8().await.is_err(), is_syncer);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn requests_are_passed_on_for_as_long_as_a_starting_api_server_says_that_it_is_ready() {
+        let (shared, address) = (Arc::new(Shared::new(|| {})), SocketAddr::from(([127, 0, 0, 1], 1)));
+        let code = Arc::new(Mutex::new(500));
+        let answer = code.clone();
+        let api = Api::from_client(sublet_testing::client(move |_, _| (*answer.lock(), serde_json::json!({}))));
+        let _probe = AbortOnDropHandle::new(tokio::spawn(follow_readiness(shared.clone(), api, address)));
+        for (answer, wait, is_passed_on) in [(500, 2, false), (200, 2, true), (500, 2, false), (200, 200, false)] {
+            *code.lock() = answer;
+            sleep(Duration::from_secs(wait)).await;
+            assert_eq!(shared.api_server.borrow().is_some(), is_passed_on, "{answer} for {wait} s");
         }
     }
 

@@ -142,12 +142,14 @@ async fn attempt(host: &Api, cluster: &Key) -> api::Result<Portforwarder> {
     let pod = pods.get(usize::from(rand::random::<u8>()) % pods.len().max(1));
     let pod = pod.ok_or_else(|| Error::Unreachable("no API server is ready; `sublet status` says why".into()))?;
     let pods = kube::Api::<Pod>::namespaced(host.client(), &cluster.namespace);
+    let refused = |code: u16| {
+        let message = format!("{code}: it takes the right to get and create pods/portforward in {}", cluster.namespace);
+        Error::Refused { code, status: json!({"message": message}) }
+    };
     pods.portforward(pod.name(), &[API_PORT]).await.map_err(|error| match error {
-        kube::Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(code)) => {
-            let message =
-                format!("{code}: it takes the right to get and create pods/portforward in {}", cluster.namespace);
-            Error::Refused { code: code.as_u16(), status: json!({"message": message}) }
-        }
+        kube::Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(code)) => refused(code.as_u16()),
+        kube::Error::Api(status) if matches!(status.code, 401 | 403) => refused(status.code),
+        kube::Error::Api(status) => Error::Unreachable(status.message),
         error => Error::Unreachable(error.to_string()),
     })
 }

@@ -518,6 +518,16 @@ spec:
     - jsonPath: .spec.defaultVersion
       name: Version
       type: string
+    - jsonPath: .spec.upgrade.version
+      name: Target
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Upgraded")].reason
+      name: Upgrade
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Upgraded")].message
+      name: Message
+      priority: 1
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -1202,6 +1212,239 @@ spec:
                   no tenant. Default: the host''s minor version.'
                 pattern: ^v?1\.[0-9]{1,3}(\.[0-9]{1,3})?$
                 type: string
+              defaults:
+                description: |-
+                  OIDC, audit, sleep and deletion protection for tenants that set none, or for all. A change of the first three
+                  restarts the API servers.
+                properties:
+                  audit:
+                    description: 'For tenants that have no `access.audit`. Default:
+                      no log.'
+                    properties:
+                      level:
+                        description: 'For requests that no rule matches. Secrets and
+                          tokens never get more than `Metadata`. Default: `Metadata`.'
+                        enum:
+                        - None
+                        - Metadata
+                        - Request
+                        - RequestResponse
+                        type: string
+                      rules:
+                        description: 'As in a Kubernetes audit policy: the first rule
+                          that matches a request gives its level. Default: none.'
+                        items:
+                          properties:
+                            level:
+                              description: 'How much of a matching request is logged.
+                                Default: `Metadata`.'
+                              enum:
+                              - None
+                              - Metadata
+                              - Request
+                              - RequestResponse
+                              type: string
+                            namespaces:
+                              description: 'The namespaces that it matches; the empty
+                                name stands for cluster-scoped objects. Default: all.'
+                              items:
+                                type: string
+                              type: array
+                            nonResourceURLs:
+                              description: 'The non-resource URLs that it matches.
+                                A final `*` matches any ending. Default: all.'
+                              items:
+                                pattern: ^(\*|/[^*]*\*?)$
+                                type: string
+                              type: array
+                            resources:
+                              description: 'The resources that it matches. Default:
+                                all.'
+                              items:
+                                properties:
+                                  group:
+                                    description: 'The API group. Default: the core
+                                      group.'
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)?$
+                                    type: string
+                                  resources:
+                                    description: 'Such as `pods` or `pods/exec`. Default:
+                                      all of the group.'
+                                    items:
+                                      type: string
+                                    type: array
+                                type: object
+                              type: array
+                            userGroups:
+                              description: 'The groups whose members it matches. Default:
+                                all.'
+                              items:
+                                type: string
+                              type: array
+                            users:
+                              description: 'The users that it matches. Default: all.'
+                              items:
+                                type: string
+                              type: array
+                            verbs:
+                              description: 'The verbs that it matches. Default: all.'
+                              items:
+                                type: string
+                              type: array
+                          type: object
+                          x-kubernetes-validations:
+                          - message: a rule with nonResourceURLs takes neither resources
+                              nor namespaces
+                            rule: '!has(self.nonResourceURLs) || !has(self.resources)
+                              && !has(self.namespaces)'
+                        maxItems: 64
+                        type: array
+                    type: object
+                  deletionProtection:
+                    description: 'For tenants that do not set it, except those of
+                      a pool. Default: false.'
+                    type: boolean
+                  oidc:
+                    description: 'For tenants whose `access.oidc` has no provider.
+                      Default: none.'
+                    items:
+                      properties:
+                        audiences:
+                          description: A token must be meant for one of these, usually
+                            a client ID.
+                          items:
+                            maxLength: 512
+                            minLength: 1
+                            type: string
+                          maxItems: 16
+                          minItems: 1
+                          type: array
+                          x-kubernetes-list-type: set
+                        certificateAuthority:
+                          description: 'The CA certificates that verify the provider,
+                            as PEM. Default: the public CAs in the API server''s image.'
+                          maxLength: 32768
+                          type: string
+                        groups:
+                          description: 'Where the user''s groups come from. Default:
+                            the claim `groups`.'
+                          properties:
+                            claim:
+                              description: 'The token''s claim. Default: `sub` for
+                                the name, and `groups` for the groups.'
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                            prefix:
+                              description: 'Put before each value, and may be empty.
+                                Default: `oidc:`, which only one provider may leave
+                                implied.'
+                              maxLength: 256
+                              type: string
+                          type: object
+                        issuer:
+                          description: The provider's HTTPS URL, exactly as in its
+                            tokens' `iss` claim.
+                          maxLength: 512
+                          pattern: ^https://([-A-Za-z0-9.]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[-A-Za-z0-9._~:/@+=,]*)?$
+                          type: string
+                        requiredClaims:
+                          additionalProperties:
+                            type: string
+                          description: 'Claims that a token must have, with exactly
+                            these values. Default: none.'
+                          maxProperties: 16
+                          type: object
+                        username:
+                          description: 'Where the user''s name comes from. Default:
+                            the claim `sub`.'
+                          properties:
+                            claim:
+                              description: 'The token''s claim. Default: `sub` for
+                                the name, and `groups` for the groups.'
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                            prefix:
+                              description: 'Put before each value, and may be empty.
+                                Default: `oidc:`, which only one provider may leave
+                                implied.'
+                              maxLength: 256
+                              type: string
+                          type: object
+                      required:
+                      - audiences
+                      - issuer
+                      type: object
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - issuer
+                    x-kubernetes-list-type: map
+                  required:
+                    description: 'Which of these a tenant cannot replace with its
+                      own. Default: none.'
+                    items:
+                      enum:
+                      - oidc
+                      - audit
+                      - sleep
+                      - deletionProtection
+                      type: string
+                    maxItems: 4
+                    type: array
+                  sleep:
+                    description: 'For each field of `sleep` that a tenant does not
+                      set, unless its etcd is ephemeral. Default: only on request.'
+                    properties:
+                      afterIdleSeconds:
+                        description: |-
+                          Sleeps after this long with no request by a user. Setting or removing it restarts the API server.
+                          At least 30, or 0 for never. Default: the class's, or never.
+                        format: int64
+                        minimum: 0
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: must be at least 30, or 0 for never
+                          rule: self == 0 || self >= 30
+                      schedule:
+                        description: 'Sleeps and wakes at fixed times. `{sleep: ""}`
+                          is never. Default: the class''s, or never.'
+                        properties:
+                          sleep:
+                            description: 'When to sleep, written as a `CronJob`''s
+                              schedule: `0 20 * * *`. Default: never.'
+                            maxLength: 200
+                            type: string
+                          timeZone:
+                            description: 'An IANA time zone, such as `Europe/Berlin`.
+                              Default: `UTC`.'
+                            maxLength: 64
+                            type: string
+                          wake:
+                            description: 'When to wake, in the same form: `0 7 * *
+                              mon-fri`. Default: at the next request.'
+                            maxLength: 200
+                            type: string
+                        type: object
+                      wakeOnTraffic:
+                        description: 'Whether a request to one of the tenant''s Ingresses
+                          or routes wakes it. Default: true.'
+                        type: boolean
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: required names oidc, which is not set. With [], no provider
+                    is allowed
+                  rule: '!has(self.required) || !(''oidc'' in self.required) || has(self.oidc)'
+                - message: required names audit, which is not set
+                  rule: '!has(self.required) || !(''audit'' in self.required) || has(self.audit)'
+                - message: required names sleep, which is not set
+                  rule: '!has(self.required) || !(''sleep'' in self.required) || has(self.sleep)'
+                - message: required names deletionProtection, which is not true
+                  rule: '!has(self.required) || !(''deletionProtection'' in self.required)
+                    || self.?deletionProtection.orValue(false)'
               deletionPolicy:
                 description: 'The `deletionPolicy` of VirtualClusters that give none.
                   Default: `Delete`.'
@@ -1956,6 +2199,75 @@ spec:
                   message: cannot be above maxSeconds
                   rule: '!has(self.defaultSeconds) || !has(self.maxSeconds) || self.defaultSeconds
                     <= self.maxSeconds'
+              upgrade:
+                description: 'Moves the class''s tenants to a newer Kubernetes. Default:
+                  each keeps its version.'
+                properties:
+                  maxConcurrent:
+                    description: 'How many tenants are upgraded at once. Default:
+                      1.'
+                    format: int64
+                    minimum: 1
+                    type: integer
+                  skip:
+                    description: 'The tenants to leave out, as `namespace/name`. Their
+                      failures stop nothing. Default: none.'
+                    items:
+                      pattern: ^[a-z0-9][-a-z0-9]{0,62}/[a-z0-9][-a-z0-9]{0,62}$
+                      type: string
+                    type: array
+                  version:
+                    description: A release such as `1.35.2`, or a minor version such
+                      as `"1.35"` for the newest release that the class offers.
+                    pattern: ^v?1\.[0-9]{1,3}(\.[0-9]{1,3})?$
+                    type: string
+                  waveIntervalSeconds:
+                    description: 'The least time from the start of a wave''s last
+                      upgrade to the next wave. Default: 0.'
+                    format: int64
+                    minimum: 0
+                    type: integer
+                  waves:
+                    description: |-
+                      The tenants that go first, in order. Each is in the first wave that selects it, and the rest are in a last one.
+                      Default: one wave.
+                    items:
+                      properties:
+                        selector:
+                          description: 'For the labels of VirtualClusters: a label
+                            selector, as a string or in structured form.'
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - selector
+                      type: object
+                    maxItems: 16
+                    type: array
+                  window:
+                    description: 'When a tenant''s upgrade may begin. Default: at
+                      any time.'
+                    properties:
+                      durationSeconds:
+                        description: How long it stays open.
+                        format: int64
+                        minimum: 60
+                        type: integer
+                      schedule:
+                        description: 'When it opens, written as a `CronJob`''s schedule:
+                          `0 2 * * sat`.'
+                        maxLength: 200
+                        type: string
+                      timeZone:
+                        description: 'An IANA time zone, such as `Europe/Berlin`.
+                          Default: `UTC`.'
+                        maxLength: 64
+                        type: string
+                    required:
+                    - durationSeconds
+                    - schedule
+                    type: object
+                required:
+                - version
+                type: object
               versions:
                 description: |-
                   Overrides entries of Sublet's version catalogue. A change restarts no tenant: each picks it up at its next edit
@@ -2117,6 +2429,14 @@ spec:
                           no bound.'
                         type: object
                     type: object
+                  maxQuota:
+                    additionalProperties:
+                      minimum: 0
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                      x-kubernetes-int-or-string: true
+                    description: 'How far a tenant may raise each amount with `spec.quota`.
+                      Default: not at all.'
+                    type: object
                   quota:
                     additionalProperties:
                       minimum: 0
@@ -2150,6 +2470,32 @@ spec:
                     - Host
                     - null
                     type: string
+                  sizes:
+                    description: 'Other quotas, of which a tenant may choose one with
+                      `spec.size`. Default: none.'
+                    items:
+                      properties:
+                        name:
+                          description: What a tenant's `spec.size` calls it.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        quota:
+                          additionalProperties:
+                            minimum: 0
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                          description: As `spec.hard` of a ResourceQuota. It is merged
+                            over the class's `workloads.quota`.
+                          type: object
+                      required:
+                      - name
+                      - quota
+                      type: object
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                   storageClasses:
                     description: 'The host''s StorageClasses that tenants see and
                       may use. Default: all.'
@@ -2276,10 +2622,161 @@ spec:
                     type: object
                 type: object
             type: object
+          status:
+            description: How `spec.upgrade` is going.
+            properties:
+              conditions:
+                description: '`Upgraded`, while the class has `spec.upgrade`.'
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition
+                        transitioned from one status to another. This should be when
+                        the underlying condition changed.  If that is not known, then
+                        using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating
+                        details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation
+                        that the condition was set based upon. For instance, if .metadata.generation
+                        is currently 12, but the .status.conditions[x].observedGeneration
+                        is 9, the condition is out of date with respect to the current
+                        state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating
+                        the reason for the condition's last transition. Producers
+                        of specific condition types may define expected values and
+                        meanings for this field, and whether the values are considered
+                        a guaranteed API. The value should be a CamelCase string.
+                        This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              skipped:
+                description: 'The tenants that are behind and are left out, each with
+                  the cause: the first 50.'
+                items:
+                  type: string
+                type: array
+            type: object
         title: VirtualClusterClass
         type: object
     served: true
     storage: true
+    subresources:
+      status: {}
+---
+# Source: sublet/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: virtualclusterlogins.sublet.dev
+spec:
+  group: sublet.dev
+  names:
+    kind: VirtualClusterLogin
+    plural: virtualclusterlogins
+    singular: virtualclusterlogin
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.clusterName
+      name: Cluster
+      type: string
+    - jsonPath: .spec.username
+      name: User
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Asks for a short-lived client certificate for a tenant, in its
+          author's own name. The operator deletes it.
+        properties:
+          spec:
+            description: Asks for a short-lived client certificate for a tenant, in
+              its author's own name. The operator deletes it.
+            properties:
+              clusterName:
+                description: The VirtualCluster in this namespace. The author needs
+                  the verb `login` on it.
+                maxLength: 40
+                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                type: string
+              groups:
+                description: 'Some or all of the author''s groups on the host. Default:
+                  none.'
+                items:
+                  maxLength: 1024
+                  type: string
+                maxItems: 256
+                type: array
+              publicKey:
+                description: The key to certify, as PEM.
+                maxLength: 4096
+                type: string
+              username:
+                description: The author's name on the host. The host refuses any other.
+                maxLength: 1024
+                minLength: 1
+                type: string
+            required:
+            - clusterName
+            - publicKey
+            - username
+            type: object
+          status:
+            description: 'The operator''s answer: a certificate, or why there is none.'
+            properties:
+              certificate:
+                description: The client certificate, as PEM.
+                type: string
+              certificateAuthority:
+                description: The CAs that verify the tenant's API server, as PEM.
+                type: string
+              expiresAt:
+                description: When it expires.
+                format: date-time
+                type: string
+              refusal:
+                description: Why there is no certificate.
+                type: string
+            type: object
+        required:
+        - spec
+        title: VirtualClusterLogin
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
 ---
 # Source: sublet/templates/crds.yaml
 apiVersion: apiextensions.k8s.io/v1
@@ -2382,13 +2879,14 @@ spec:
                       and `sleep` apply from the claim on.
                     properties:
                       access:
-                        description: Authentication and audit logging for the tenant's
-                          API. A change restarts the API server.
+                        description: |-
+                          Authentication, roles and audit logging for the tenant's API. A change of `oidc` or `audit` restarts the API
+                          server.
                         properties:
                           audit:
-                            description: 'Writes an audit log to the API server''s
-                              standard output. `{}` logs who did what. Default: no
-                              log.'
+                            description: |-
+                              Writes an audit log to the API server's standard output. `{}` logs who did what. Default: the class's, or no
+                              log.
                             properties:
                               level:
                                 description: 'For requests that no rule matches. Secrets
@@ -2476,9 +2974,76 @@ spec:
                                 maxItems: 64
                                 type: array
                             type: object
+                          hostRoles:
+                            description: 'The roles of those who log in with their
+                              identity on the host. Default: none.'
+                            items:
+                              description: A role in the tenant for those who log
+                                in with their identity on the host.
+                              properties:
+                                clusterRole:
+                                  description: A ClusterRole of the tenant, such as
+                                    `view`, `edit` or `cluster-admin`.
+                                  maxLength: 200
+                                  pattern: ^[a-zA-Z0-9][-a-zA-Z0-9:._]*$
+                                  type: string
+                                groups:
+                                  description: 'The host''s groups. Default: none.'
+                                  items:
+                                    maxLength: 256
+                                    minLength: 1
+                                    type: string
+                                  maxItems: 64
+                                  type: array
+                                namespaces:
+                                  description: 'The tenant''s namespaces in which
+                                    it applies, once they exist. Default: the whole
+                                    tenant.'
+                                  items:
+                                    pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                                    type: string
+                                  maxItems: 64
+                                  minItems: 1
+                                  type: array
+                                serviceAccounts:
+                                  description: 'The host''s ServiceAccounts. Default:
+                                    none.'
+                                  items:
+                                    properties:
+                                      name:
+                                        description: The object's name.
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                      namespace:
+                                        description: The object's namespace.
+                                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                        type: string
+                                    required:
+                                    - name
+                                    - namespace
+                                    type: object
+                                  maxItems: 64
+                                  type: array
+                                users:
+                                  description: 'The host''s users. Default: none.'
+                                  items:
+                                    maxLength: 256
+                                    minLength: 1
+                                    type: string
+                                  maxItems: 64
+                                  type: array
+                              required:
+                              - clusterRole
+                              type: object
+                              x-kubernetes-validations:
+                              - message: needs users, groups or serviceAccounts
+                                rule: size(self.?users.orValue([])) + size(self.?groups.orValue([]))
+                                  + size(self.?serviceAccounts.orValue([])) > 0
+                            maxItems: 32
+                            type: array
                           oidc:
                             description: 'The OIDC providers whose ID tokens the tenant''s
-                              API server accepts. Default: none.'
+                              API server accepts. Default: the class''s, or none.'
                             items:
                               properties:
                                 audiences:
@@ -3531,7 +4096,7 @@ spec:
                         type: string
                       deletionProtection:
                         description: 'Makes the host refuse to delete this VirtualCluster
-                          or its namespace. Default: false.'
+                          or its namespace. Default: the class''s, or false.'
                         type: boolean
                       expose:
                         description: 'Exposes the tenant''s API outside the host.
@@ -3629,6 +4194,21 @@ spec:
                         x-kubernetes-list-map-keys:
                         - name
                         x-kubernetes-list-type: map
+                      quota:
+                        additionalProperties:
+                          minimum: 0
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                          x-kubernetes-int-or-string: true
+                        description: 'Amounts in place of those of the class and the
+                          size, up to the class''s `workloads.maxQuota`. Default:
+                          none.'
+                        maxProperties: 64
+                        type: object
+                      size:
+                        description: 'One of the class''s sizes, which gives the tenant
+                          its quota. Default: the class''s own quota.'
+                        pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                        type: string
                       sleep:
                         description: 'When the tenant stops all its pods, until a
                           request to its API wakes it. Default: only on request.'
@@ -3636,13 +4216,16 @@ spec:
                           afterIdleSeconds:
                             description: |-
                               Sleeps after this long with no request by a user. Setting or removing it restarts the API server.
-                              Default: never.
+                              At least 30, or 0 for never. Default: the class's, or never.
                             format: int64
-                            minimum: 30
+                            minimum: 0
                             type: integer
+                            x-kubernetes-validations:
+                            - message: must be at least 30, or 0 for never
+                              rule: self == 0 || self >= 30
                           schedule:
-                            description: 'Sleeps and wakes at fixed times. Default:
-                              never.'
+                            description: 'Sleeps and wakes at fixed times. `{sleep:
+                              ""}` is never. Default: the class''s, or never.'
                             properties:
                               sleep:
                                 description: 'When to sleep, written as a `CronJob`''s
@@ -3925,12 +4508,14 @@ spec:
               cluster.
             properties:
               access:
-                description: Authentication and audit logging for the tenant's API.
-                  A change restarts the API server.
+                description: |-
+                  Authentication, roles and audit logging for the tenant's API. A change of `oidc` or `audit` restarts the API
+                  server.
                 properties:
                   audit:
-                    description: 'Writes an audit log to the API server''s standard
-                      output. `{}` logs who did what. Default: no log.'
+                    description: |-
+                      Writes an audit log to the API server's standard output. `{}` logs who did what. Default: the class's, or no
+                      log.
                     properties:
                       level:
                         description: 'For requests that no rule matches. Secrets and
@@ -4012,9 +4597,74 @@ spec:
                         maxItems: 64
                         type: array
                     type: object
+                  hostRoles:
+                    description: 'The roles of those who log in with their identity
+                      on the host. Default: none.'
+                    items:
+                      description: A role in the tenant for those who log in with
+                        their identity on the host.
+                      properties:
+                        clusterRole:
+                          description: A ClusterRole of the tenant, such as `view`,
+                            `edit` or `cluster-admin`.
+                          maxLength: 200
+                          pattern: ^[a-zA-Z0-9][-a-zA-Z0-9:._]*$
+                          type: string
+                        groups:
+                          description: 'The host''s groups. Default: none.'
+                          items:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          maxItems: 64
+                          type: array
+                        namespaces:
+                          description: 'The tenant''s namespaces in which it applies,
+                            once they exist. Default: the whole tenant.'
+                          items:
+                            pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                            type: string
+                          maxItems: 64
+                          minItems: 1
+                          type: array
+                        serviceAccounts:
+                          description: 'The host''s ServiceAccounts. Default: none.'
+                          items:
+                            properties:
+                              name:
+                                description: The object's name.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                              namespace:
+                                description: The object's namespace.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                            required:
+                            - name
+                            - namespace
+                            type: object
+                          maxItems: 64
+                          type: array
+                        users:
+                          description: 'The host''s users. Default: none.'
+                          items:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          maxItems: 64
+                          type: array
+                      required:
+                      - clusterRole
+                      type: object
+                      x-kubernetes-validations:
+                      - message: needs users, groups or serviceAccounts
+                        rule: size(self.?users.orValue([])) + size(self.?groups.orValue([]))
+                          + size(self.?serviceAccounts.orValue([])) > 0
+                    maxItems: 32
+                    type: array
                   oidc:
                     description: 'The OIDC providers whose ID tokens the tenant''s
-                      API server accepts. Default: none.'
+                      API server accepts. Default: the class''s, or none.'
                     items:
                       properties:
                         audiences:
@@ -5024,7 +5674,7 @@ spec:
                 type: string
               deletionProtection:
                 description: 'Makes the host refuse to delete this VirtualCluster
-                  or its namespace. Default: false.'
+                  or its namespace. Default: the class''s, or false.'
                 type: boolean
               expose:
                 description: 'Exposes the tenant''s API outside the host. A new hostname
@@ -5121,6 +5771,20 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              quota:
+                additionalProperties:
+                  minimum: 0
+                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                  x-kubernetes-int-or-string: true
+                description: 'Amounts in place of those of the class and the size,
+                  up to the class''s `workloads.maxQuota`. Default: none.'
+                maxProperties: 64
+                type: object
+              size:
+                description: 'One of the class''s sizes, which gives the tenant its
+                  quota. Default: the class''s own quota.'
+                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                type: string
               sleep:
                 description: 'When the tenant stops all its pods, until a request
                   to its API wakes it. Default: only on request.'
@@ -5128,12 +5792,16 @@ spec:
                   afterIdleSeconds:
                     description: |-
                       Sleeps after this long with no request by a user. Setting or removing it restarts the API server.
-                      Default: never.
+                      At least 30, or 0 for never. Default: the class's, or never.
                     format: int64
-                    minimum: 30
+                    minimum: 0
                     type: integer
+                    x-kubernetes-validations:
+                    - message: must be at least 30, or 0 for never
+                      rule: self == 0 || self >= 30
                   schedule:
-                    description: 'Sleeps and wakes at fixed times. Default: never.'
+                    description: 'Sleeps and wakes at fixed times. `{sleep: ""}` is
+                      never. Default: the class''s, or never.'
                     properties:
                       sleep:
                         description: 'When to sleep, written as a `CronJob`''s schedule:
@@ -5448,10 +6116,66 @@ spec:
                 description: The Secret in this namespace that holds an admin's kubeconfig
                   under the key `value`.
                 type: string
+              lastBackupAt:
+                description: When the newest of its VirtualClusterBackups completed.
+                format: date-time
+                type: string
+              lastUsedAt:
+                description: The last request by a user, or the last traffic. It is
+                  known only with `sleep.afterIdleSeconds`.
+                format: date-time
+                type: string
               observedGeneration:
                 description: The generation of the spec that the conditions describe.
                 format: int64
                 type: integer
+              offer:
+                description: What the class lets the tenant ask for, and what it imposes.
+                properties:
+                  bounds:
+                    additionalProperties:
+                      type: string
+                    description: The class's other bounds and offers, by the names
+                      of its fields. One that is missing has its default.
+                    type: object
+                  maxQuota:
+                    additionalProperties:
+                      minimum: 0
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                      x-kubernetes-int-or-string: true
+                    description: How far `spec.quota` can raise the quota.
+                    type: object
+                  settings:
+                    additionalProperties:
+                      enum:
+                      - Default
+                      - Required
+                      type: string
+                    description: The settings that the class gives a tenant which
+                      has none of its own.
+                    type: object
+                  sizes:
+                    description: The values of `spec.size`.
+                    items:
+                      properties:
+                        name:
+                          description: What a tenant's `spec.size` calls it.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        quota:
+                          additionalProperties:
+                            minimum: 0
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                          description: As `spec.hard` of a ResourceQuota. It is merged
+                            over the class's `workloads.quota`.
+                          type: object
+                      required:
+                      - name
+                      - quota
+                      type: object
+                    type: array
+                type: object
               quota:
                 additionalProperties:
                   type: string
@@ -5483,6 +6207,32 @@ spec:
                       sleep requests are ignored.
                     format: date-time
                     type: string
+                type: object
+              usage:
+                description: What the tenant takes of the host.
+                properties:
+                  changedAt:
+                    description: When these figures last changed. They change at most
+                      once in ten seconds.
+                    format: date-time
+                    type: string
+                  controlPlane:
+                    additionalProperties:
+                      type: string
+                    description: The same for its control plane and its syncer.
+                    type: object
+                  quota:
+                    additionalProperties:
+                      type: string
+                    description: How much of `status.quota` is in use.
+                    type: object
+                  workloads:
+                    additionalProperties:
+                      type: string
+                    description: |-
+                      `pods`, `cpu`, `memory`, `storage` and any extended resource that the tenant's pods and PVCs request on the host.
+                      Pods that have ended do not count.
+                    type: object
                 type: object
               version:
                 description: The Kubernetes version in use. It changes only when `spec.version`
@@ -5569,6 +6319,27 @@ metadata:
   name: sublet-retention
 rules:
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, patch]}
+---
+# Source: sublet/templates/logins.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sublet-logins
+rules:
+  - {apiGroups: [sublet.dev], resources: [virtualclusterlogins], verbs: [get, list, watch, delete]}
+  - {apiGroups: [sublet.dev], resources: [virtualclusterlogins/status], verbs: [patch]}
+---
+# Source: sublet/templates/logins.yaml
+# For logging in to every tenant of a namespace, by a RoleBinding there. It reads no Secret.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sublet-user
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - {apiGroups: [sublet.dev], resources: [virtualclusters], verbs: [get, list, watch, login]}
+  - {apiGroups: [sublet.dev], resources: [virtualclusterlogins], verbs: [create, get]}
 ---
 # Source: sublet/templates/pools.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -5810,12 +6581,14 @@ rules:
 
 ---
 # Source: sublet/templates/rbac-upgrades.yaml
-# The snapshot before a Kubernetes upgrade is taken by an ephemeral container in the control plane's pod.
+# The snapshot before a Kubernetes upgrade is taken by an ephemeral container in the control plane's pod. A class's
+# status says how the upgrade of its tenants is going.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: sublet-upgrades
 rules:
+  - {apiGroups: [sublet.dev], resources: [virtualclusterclasses/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/ephemeralcontainers], verbs: [patch]}
 ---
 # Source: sublet/templates/rbac-users.yaml
@@ -5863,6 +6636,15 @@ kind: ClusterRoleBinding
 metadata:
   name: sublet-retention
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sublet-retention}
+subjects:
+  - {kind: ServiceAccount, name: sublet, namespace: sublet-system}
+---
+# Source: sublet/templates/logins.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sublet-logins
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: sublet-logins}
 subjects:
   - {kind: ServiceAccount, name: sublet, namespace: sublet-system}
 ---
@@ -6117,8 +6899,18 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [sublet.dev], apiVersions: ["*"], resources: [virtualclusters], operations: [DELETE]}
+  variables:
+    # The operator copies this from the class.
+    - name: imposed
+      expression: oldObject.?status.?offer.?settings.?deletionProtection.orValue('')
   validations:
-    - expression: "!oldObject.?spec.?deletionProtection.orValue(false)"
+    # The deletion of its namespace has been judged already.
+    - expression: >-
+        variables.imposed != 'Required' || has(namespaceObject.metadata.deletionTimestamp)
+        || authorizer.group('sublet.dev').resource('virtualclusterclasses').check('update').allowed()
+      message: its class requires deletion protection, so only someone who may update classes can delete it
+      reason: Forbidden
+    - expression: "!oldObject.?spec.?deletionProtection.orValue(variables.imposed != '')"
       message: this VirtualCluster is protected; set its spec.deletionProtection to false first
       reason: Forbidden
 ---
@@ -6135,8 +6927,17 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [namespaces], operations: [DELETE]}
+  variables:
+    - name: imposed
+      expression: "params == null ? '' : params.?status.?offer.?settings.?deletionProtection.orValue('')"
   validations:
-    - expression: "params == null || !params.?spec.?deletionProtection.orValue(false)"
+    - expression: >-
+        variables.imposed != 'Required'
+        || authorizer.group('sublet.dev').resource('virtualclusterclasses').check('update').allowed()
+      messageExpression: >-
+        'the class of the VirtualCluster ' + params.metadata.name + ' in it requires deletion protection'
+      reason: Forbidden
+    - expression: "params == null || !params.?spec.?deletionProtection.orValue(variables.imposed != '')"
       messageExpression: >-
         'the VirtualCluster ' + params.metadata.name + ' in it is protected; set its spec.deletionProtection to false first'
       reason: Forbidden
@@ -6190,6 +6991,32 @@ spec:
       message: >-
         this PVC holds a tenant's etcd. Its pod restarts, and unless two other members have the data, Sublet binds the
         same PV again. To give up the data, first annotate the PVC with sublet.dev/discard-data=true
+---
+# Source: sublet/templates/logins.yaml
+# The operator certifies whatever name a login has, so this policy is what makes it the author's own.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: sublet-logins
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [sublet.dev], apiVersions: ["*"], resources: [virtualclusterlogins], operations: [CREATE, UPDATE]}
+  validations:
+    - expression: oldObject == null || object.spec == oldObject.spec
+      message: a login cannot change
+    - expression: >-
+        oldObject != null || object.spec.username == request.userInfo.username
+        && object.spec.?groups.orValue([]).all(group, group in request.userInfo.groups)
+      message: a login must have its author's own name, and only groups of the author's
+      reason: Forbidden
+    - expression: >-
+        oldObject != null || authorizer.group('sublet.dev').resource('virtualclusters').namespace(request.namespace)
+        .name(object.spec.clusterName).check('login').allowed()
+      messageExpression: >-
+        'logging in needs the verb login on the VirtualCluster ' + object.spec.clusterName
+      reason: Forbidden
 ---
 # Source: sublet/templates/pools.yaml
 # The operator creates a pool's tenants, so its author must be someone who could have.
@@ -6289,6 +7116,16 @@ metadata:
 spec:
   policyName: sublet-explain-etcd-volumes
   validationActions: [Warn]
+
+---
+# Source: sublet/templates/logins.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: sublet-logins
+spec:
+  policyName: sublet-logins
+  validationActions: [Deny]
 
 ---
 # Source: sublet/templates/pools.yaml

@@ -12,11 +12,16 @@ const ANNOTATION_PATTERN: &str = r"^[a-z0-9][-a-z0-9.]*/([-A-Za-z0-9_.]+|[-A-Za-
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Access {
-    /// The OIDC providers whose ID tokens the tenant's API server accepts. Default: none.
+    /// The OIDC providers whose ID tokens the tenant's API server accepts. Default: the class's, or none.
     #[schemars(length(max = 16))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["issuer"]))]
     pub oidc: Vec<OidcProvider>,
-    /// Writes an audit log to the API server's standard output. `{}` logs who did what. Default: no log.
+    /// The roles of those who log in with their identity on the host. Default: none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub host_roles: Vec<crate::HostRole>,
+    /// Writes an audit log to the API server's standard output. `{}` logs who did what. Default: the class's, or no
+    /// log.
     pub audit: Option<Audit>,
 }
 

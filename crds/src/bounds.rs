@@ -81,6 +81,14 @@ pub struct WorkloadBounds {
     /// As `spec.hard` of a ResourceQuota, for each tenant as a whole. It is merged over the default: 2000 `services`,
     /// 200 `services.nodeports`, 50 `services.loadbalancers` and 2000 `persistentvolumeclaims`.
     pub quota: BTreeMap<String, Quantity>,
+    /// Other quotas, of which a tenant may choose one with `spec.size`. Default: none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub sizes: Vec<crate::Size>,
+    /// How far a tenant may raise each amount with `spec.quota`. Default: not at all.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub max_quota: BTreeMap<String, Quantity>,
     /// A LimitRange for each container. Default: none.
     pub limit_range: ContainerRange,
 }

@@ -8,9 +8,12 @@ use crate::{ControlPlaneBounds, FloodLimits, NAME_PATTERN, Resources, Selector, 
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(group = "sublet.dev", version = "v1alpha1", kind = "VirtualClusterClass", plural = "virtualclusterclasses")]
 #[kube(doc = "The host admin's defaults and bounds for VirtualClusters.")]
-#[kube(shortname = "vcclass", category = "sublet")]
+#[kube(status = "crate::VirtualClusterClassStatus", shortname = "vcclass", category = "sublet")]
 #[kube(
     printcolumn = r#"{"name":"Version","type":"string","jsonPath":".spec.defaultVersion"}"#,
+    printcolumn = r#"{"name":"Target","type":"string","jsonPath":".spec.upgrade.version"}"#,
+    printcolumn = r#"{"name":"Upgrade","type":"string","jsonPath":".status.conditions[?(@.type==\"Upgraded\")].reason"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type==\"Upgraded\")].message","priority":1}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[serde(default, rename_all = "camelCase")]
@@ -33,6 +36,12 @@ pub struct VirtualClusterClassSpec {
     #[schemars(length(max = 32))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["minor"]))]
     pub versions: Vec<crate::VersionEntry>,
+    /// Moves the class's tenants to a newer Kubernetes. Default: each keeps its version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upgrade: Option<crate::FleetUpgrade>,
+    /// OIDC, audit, sleep and deletion protection for tenants that set none, or for all. A change of the first three
+    /// restarts the API servers.
+    pub defaults: crate::TenantDefaults,
     /// Where control planes and syncers run, and what a tenant may ask for its control plane.
     pub control_plane: ControlPlaneBounds,
     /// A shared etcd that tenants may ask for with `controlPlane.storage.external`. Default: none.

@@ -50,11 +50,20 @@ pub struct VirtualClusterSpec {
     pub bootstrap: crate::Bootstrap,
     /// The nodes that the tenant sees and uses.
     pub nodes: Nodes,
+    /// One of the class's sizes, which gives the tenant its quota. Default: the class's own quota.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(pattern(NAME_PATTERN))]
+    pub size: Option<String>,
+    /// Amounts in place of those of the class and the size, up to the class's `workloads.maxQuota`. Default: none.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 64))]
+    pub quota: BTreeMap<String, Quantity>,
     /// The class's plugins that run for this tenant. Default: none.
     #[schemars(length(max = 8))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub plugins: Vec<crate::EnabledPlugin>,
-    /// Authentication and audit logging for the tenant's API. A change restarts the API server.
+    /// Authentication, roles and audit logging for the tenant's API. A change of `oidc` or `audit` restarts the API
+    /// server.
     pub access: crate::Access,
     /// What the tenant shares with the host.
     pub sync: crate::Sharing,
@@ -66,7 +75,7 @@ pub struct VirtualClusterSpec {
     /// `Delete` leaves nothing on the host. `Retain` keeps etcd's data, the keys and the PVCs for a VirtualCluster of
     /// the same name, even if the namespace is deleted. Default: the class's.
     pub deletion_policy: Option<crate::DeletionPolicy>,
-    /// Makes the host refuse to delete this VirtualCluster or its namespace. Default: false.
+    /// Makes the host refuse to delete this VirtualCluster or its namespace. Default: the class's, or false.
     pub deletion_protection: bool,
     /// Where and when the tenant is backed up, and what it is to be restored from.
     pub backups: crate::Backups,

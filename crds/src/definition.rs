@@ -7,7 +7,7 @@ const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
 /// The `CustomResourceDefinition` of each type.
 pub fn all_definitions() -> Vec<Value> {
-    definitions().into_iter().chain([pool(), claim()]).collect()
+    definitions().into_iter().chain([pool(), claim(), login()]).collect()
 }
 
 /// Those of VirtualCluster, VirtualClusterClass and VirtualClusterBackup.
@@ -79,6 +79,14 @@ fn claim() -> Value {
         "message": "metadata.name starts a Secret's name: use at most 242 characters",
     });
     with_status(json!(crate::VirtualClusterClaim::crd()), &[name])
+}
+
+fn login() -> Value {
+    let mut definition = json!(crate::VirtualClusterLogin::crd());
+    if let Some(properties) = definition.pointer_mut(&format!("{SCHEMA}/properties")) {
+        tidy(properties);
+    }
+    definition
 }
 
 fn with_status(mut definition: Value, rules: &[Value]) -> Value {

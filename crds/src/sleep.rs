@@ -6,10 +6,13 @@ use serde::{Deserialize, Serialize};
 #[serde(default, rename_all = "camelCase")]
 pub struct Sleep {
     /// Sleeps after this long with no request by a user. Setting or removing it restarts the API server.
-    /// Default: never.
-    #[schemars(range(min = 30))]
+    /// At least 30, or 0 for never. Default: the class's, or never.
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "self == 0 || self >= 30",
+        "message": "must be at least 30, or 0 for never",
+    }]))]
     pub after_idle_seconds: Option<u32>,
-    /// Sleeps and wakes at fixed times. Default: never.
+    /// Sleeps and wakes at fixed times. `{sleep: ""}` is never. Default: the class's, or never.
     pub schedule: SleepSchedule,
     /// Whether a request to one of the tenant's Ingresses or routes wakes it. Default: true.
     pub wake_on_traffic: Option<bool>,

@@ -22,6 +22,18 @@ pub struct VirtualClusterStatus {
     /// `spec.hard` of the ResourceQuota that bounds the tenant's objects on the host.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub quota: BTreeMap<String, String>,
+    /// What the class lets the tenant ask for, and what it imposes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offer: Option<crate::ClassOffer>,
+    /// What the tenant takes of the host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    /// The last request by a user, or the last traffic. It is known only with `sleep.afterIdleSeconds`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_used_at: Option<Time>,
+    /// When the newest of its VirtualClusterBackups completed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_backup_at: Option<Time>,
     /// The etcd and CoreDNS in use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub components: Option<crate::Components>,
@@ -52,6 +64,20 @@ pub struct VirtualClusterStatus {
     /// When the tenant's time to live ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Usage {
+    /// When these figures last changed. They change at most once in ten seconds.
+    pub changed_at: Option<Time>,
+    /// `pods`, `cpu`, `memory`, `storage` and any extended resource that the tenant's pods and PVCs request on the host.
+    /// Pods that have ended do not count.
+    pub workloads: BTreeMap<String, String>,
+    /// The same for its control plane and its syncer.
+    pub control_plane: BTreeMap<String, String>,
+    /// How much of `status.quota` is in use.
+    pub quota: BTreeMap<String, String>,
 }
 
 /// A resource whose status has conditions.

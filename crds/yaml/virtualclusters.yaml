@@ -46,12 +46,14 @@ spec:
             description: A Kubernetes API of a team's own, whose pods run on this cluster.
             properties:
               access:
-                description: >-
-                  Authentication and audit logging for the tenant's API. A change restarts the
-                  API server.
+                description: |-
+                  Authentication, roles and audit logging for the tenant's API. A change of `oidc` or `audit` restarts the API
+                  server.
                 properties:
                   audit:
-                    description: "Writes an audit log to the API server's standard output. `{}` logs who did what. Default: no log."
+                    description: |-
+                      Writes an audit log to the API server's standard output. `{}` logs who did what. Default: the class's, or no
+                      log.
                     properties:
                       level:
                         description: "For requests that no rule matches. Secrets and tokens never get more than `Metadata`. Default: `Metadata`."
@@ -122,8 +124,70 @@ spec:
                         maxItems: 64
                         type: array
                     type: object
+                  hostRoles:
+                    description: "The roles of those who log in with their identity on the host. Default: none."
+                    items:
+                      description: A role in the tenant for those who log in with their identity on the host.
+                      properties:
+                        clusterRole:
+                          description: A ClusterRole of the tenant, such as `view`, `edit` or `cluster-admin`.
+                          maxLength: 200
+                          pattern: ^[a-zA-Z0-9][-a-zA-Z0-9:._]*$
+                          type: string
+                        groups:
+                          description: "The host's groups. Default: none."
+                          items:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          maxItems: 64
+                          type: array
+                        namespaces:
+                          description: "The tenant's namespaces in which it applies, once they exist. Default: the whole tenant."
+                          items:
+                            pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                            type: string
+                          maxItems: 64
+                          minItems: 1
+                          type: array
+                        serviceAccounts:
+                          description: "The host's ServiceAccounts. Default: none."
+                          items:
+                            properties:
+                              name:
+                                description: The object's name.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                              namespace:
+                                description: The object's namespace.
+                                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                                type: string
+                            required:
+                            - name
+                            - namespace
+                            type: object
+                          maxItems: 64
+                          type: array
+                        users:
+                          description: "The host's users. Default: none."
+                          items:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          maxItems: 64
+                          type: array
+                      required:
+                      - clusterRole
+                      type: object
+                      x-kubernetes-validations:
+                      - message: needs users, groups or serviceAccounts
+                        rule: >-
+                          size(self.?users.orValue([])) + size(self.?groups.orValue([])) +
+                          size(self.?serviceAccounts.orValue([])) > 0
+                    maxItems: 32
+                    type: array
                   oidc:
-                    description: "The OIDC providers whose ID tokens the tenant's API server accepts. Default: none."
+                    description: "The OIDC providers whose ID tokens the tenant's API server accepts. Default: the class's, or none."
                     items:
                       properties:
                         audiences:
@@ -1060,7 +1124,7 @@ spec:
                 - null
                 type: string
               deletionProtection:
-                description: "Makes the host refuse to delete this VirtualCluster or its namespace. Default: false."
+                description: "Makes the host refuse to delete this VirtualCluster or its namespace. Default: the class's, or false."
                 type: boolean
               expose:
                 description: "Exposes the tenant's API outside the host. A new hostname or IP restarts the API server. Default: not exposed."
@@ -1155,18 +1219,33 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              quota:
+                additionalProperties:
+                  minimum: 0.0
+                  pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                  x-kubernetes-int-or-string: true
+                description: "Amounts in place of those of the class and the size, up to the class's `workloads.maxQuota`. Default: none."
+                maxProperties: 64
+                type: object
+              size:
+                description: "One of the class's sizes, which gives the tenant its quota. Default: the class's own quota."
+                pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                type: string
               sleep:
                 description: "When the tenant stops all its pods, until a request to its API wakes it. Default: only on request."
                 properties:
                   afterIdleSeconds:
                     description: |-
                       Sleeps after this long with no request by a user. Setting or removing it restarts the API server.
-                      Default: never.
+                      At least 30, or 0 for never. Default: the class's, or never.
                     format: int64
-                    minimum: 30.0
+                    minimum: 0.0
                     type: integer
+                    x-kubernetes-validations:
+                    - message: must be at least 30, or 0 for never
+                      rule: self == 0 || self >= 30
                   schedule:
-                    description: "Sleeps and wakes at fixed times. Default: never."
+                    description: "Sleeps and wakes at fixed times. `{sleep: \"\"}` is never. Default: the class's, or never."
                     properties:
                       sleep:
                         description: "When to sleep, written as a `CronJob`'s schedule: `0 20 * * *`. Default: never."
@@ -1466,10 +1545,68 @@ spec:
                   The Secret in this namespace that holds an admin's kubeconfig under the key
                   `value`.
                 type: string
+              lastBackupAt:
+                description: When the newest of its VirtualClusterBackups completed.
+                format: date-time
+                type: string
+              lastUsedAt:
+                description: >-
+                  The last request by a user, or the last traffic. It is known only with
+                  `sleep.afterIdleSeconds`.
+                format: date-time
+                type: string
               observedGeneration:
                 description: The generation of the spec that the conditions describe.
                 format: int64
                 type: integer
+              offer:
+                description: What the class lets the tenant ask for, and what it imposes.
+                properties:
+                  bounds:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      The class's other bounds and offers, by the names of its fields. One that is
+                      missing has its default.
+                    type: object
+                  maxQuota:
+                    additionalProperties:
+                      minimum: 0.0
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                      x-kubernetes-int-or-string: true
+                    description: How far `spec.quota` can raise the quota.
+                    type: object
+                  settings:
+                    additionalProperties:
+                      enum:
+                      - Default
+                      - Required
+                      type: string
+                    description: The settings that the class gives a tenant which has none of its own.
+                    type: object
+                  sizes:
+                    description: The values of `spec.size`.
+                    items:
+                      properties:
+                        name:
+                          description: What a tenant's `spec.size` calls it.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        quota:
+                          additionalProperties:
+                            minimum: 0.0
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                          description: >-
+                            As `spec.hard` of a ResourceQuota. It is merged over the class's
+                            `workloads.quota`.
+                          type: object
+                      required:
+                      - name
+                      - quota
+                      type: object
+                    type: array
+                type: object
               quota:
                 additionalProperties:
                   type: string
@@ -1497,6 +1634,31 @@ spec:
                     description: When it was last woken, or first seen awake. Earlier sleep requests are ignored.
                     format: date-time
                     type: string
+                type: object
+              usage:
+                description: What the tenant takes of the host.
+                properties:
+                  changedAt:
+                    description: When these figures last changed. They change at most once in ten seconds.
+                    format: date-time
+                    type: string
+                  controlPlane:
+                    additionalProperties:
+                      type: string
+                    description: The same for its control plane and its syncer.
+                    type: object
+                  quota:
+                    additionalProperties:
+                      type: string
+                    description: How much of `status.quota` is in use.
+                    type: object
+                  workloads:
+                    additionalProperties:
+                      type: string
+                    description: |-
+                      `pods`, `cpu`, `memory`, `storage` and any extended resource that the tenant's pods and PVCs request on the host.
+                      Pods that have ended do not count.
+                    type: object
                 type: object
               version:
                 description: The Kubernetes version in use. It changes only when `spec.version` does.

@@ -19,6 +19,16 @@ spec:
     - jsonPath: .spec.defaultVersion
       name: Version
       type: string
+    - jsonPath: .spec.upgrade.version
+      name: Target
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Upgraded")].reason
+      name: Upgrade
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Upgraded")].message
+      name: Message
+      priority: 1
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -662,6 +672,205 @@ spec:
                 description: "The Kubernetes version of new tenants. A change restarts no tenant. Default: the host's minor version."
                 pattern: ^v?1\.[0-9]{1,3}(\.[0-9]{1,3})?$
                 type: string
+              defaults:
+                description: |-
+                  OIDC, audit, sleep and deletion protection for tenants that set none, or for all. A change of the first three
+                  restarts the API servers.
+                properties:
+                  audit:
+                    description: "For tenants that have no `access.audit`. Default: no log."
+                    properties:
+                      level:
+                        description: "For requests that no rule matches. Secrets and tokens never get more than `Metadata`. Default: `Metadata`."
+                        enum:
+                        - None
+                        - Metadata
+                        - Request
+                        - RequestResponse
+                        type: string
+                      rules:
+                        description: "As in a Kubernetes audit policy: the first rule that matches a request gives its level. Default: none."
+                        items:
+                          properties:
+                            level:
+                              description: "How much of a matching request is logged. Default: `Metadata`."
+                              enum:
+                              - None
+                              - Metadata
+                              - Request
+                              - RequestResponse
+                              type: string
+                            namespaces:
+                              description: "The namespaces that it matches; the empty name stands for cluster-scoped objects. Default: all."
+                              items:
+                                type: string
+                              type: array
+                            nonResourceURLs:
+                              description: "The non-resource URLs that it matches. A final `*` matches any ending. Default: all."
+                              items:
+                                pattern: ^(\*|/[^*]*\*?)$
+                                type: string
+                              type: array
+                            resources:
+                              description: "The resources that it matches. Default: all."
+                              items:
+                                properties:
+                                  group:
+                                    description: "The API group. Default: the core group."
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)?$
+                                    type: string
+                                  resources:
+                                    description: "Such as `pods` or `pods/exec`. Default: all of the group."
+                                    items:
+                                      type: string
+                                    type: array
+                                type: object
+                              type: array
+                            userGroups:
+                              description: "The groups whose members it matches. Default: all."
+                              items:
+                                type: string
+                              type: array
+                            users:
+                              description: "The users that it matches. Default: all."
+                              items:
+                                type: string
+                              type: array
+                            verbs:
+                              description: "The verbs that it matches. Default: all."
+                              items:
+                                type: string
+                              type: array
+                          type: object
+                          x-kubernetes-validations:
+                          - message: a rule with nonResourceURLs takes neither resources nor namespaces
+                            rule: "!has(self.nonResourceURLs) || !has(self.resources) && !has(self.namespaces)"
+                        maxItems: 64
+                        type: array
+                    type: object
+                  deletionProtection:
+                    description: "For tenants that do not set it, except those of a pool. Default: false."
+                    type: boolean
+                  oidc:
+                    description: "For tenants whose `access.oidc` has no provider. Default: none."
+                    items:
+                      properties:
+                        audiences:
+                          description: A token must be meant for one of these, usually a client ID.
+                          items:
+                            maxLength: 512
+                            minLength: 1
+                            type: string
+                          maxItems: 16
+                          minItems: 1
+                          type: array
+                          x-kubernetes-list-type: set
+                        certificateAuthority:
+                          description: "The CA certificates that verify the provider, as PEM. Default: the public CAs in the API server's image."
+                          maxLength: 32768
+                          type: string
+                        groups:
+                          description: "Where the user's groups come from. Default: the claim `groups`."
+                          properties:
+                            claim:
+                              description: "The token's claim. Default: `sub` for the name, and `groups` for the groups."
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                            prefix:
+                              description: "Put before each value, and may be empty. Default: `oidc:`, which only one provider may leave implied."
+                              maxLength: 256
+                              type: string
+                          type: object
+                        issuer:
+                          description: The provider's HTTPS URL, exactly as in its tokens' `iss` claim.
+                          maxLength: 512
+                          pattern: >-
+                            ^https://([-A-Za-z0-9.]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[-A-Za-z0-9._~:/@+=,]*)?$
+                          type: string
+                        requiredClaims:
+                          additionalProperties:
+                            type: string
+                          description: "Claims that a token must have, with exactly these values. Default: none."
+                          maxProperties: 16
+                          type: object
+                        username:
+                          description: "Where the user's name comes from. Default: the claim `sub`."
+                          properties:
+                            claim:
+                              description: "The token's claim. Default: `sub` for the name, and `groups` for the groups."
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                            prefix:
+                              description: "Put before each value, and may be empty. Default: `oidc:`, which only one provider may leave implied."
+                              maxLength: 256
+                              type: string
+                          type: object
+                      required:
+                      - audiences
+                      - issuer
+                      type: object
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - issuer
+                    x-kubernetes-list-type: map
+                  required:
+                    description: "Which of these a tenant cannot replace with its own. Default: none."
+                    items:
+                      enum:
+                      - oidc
+                      - audit
+                      - sleep
+                      - deletionProtection
+                      type: string
+                    maxItems: 4
+                    type: array
+                  sleep:
+                    description: "For each field of `sleep` that a tenant does not set, unless its etcd is ephemeral. Default: only on request."
+                    properties:
+                      afterIdleSeconds:
+                        description: |-
+                          Sleeps after this long with no request by a user. Setting or removing it restarts the API server.
+                          At least 30, or 0 for never. Default: the class's, or never.
+                        format: int64
+                        minimum: 0.0
+                        type: integer
+                        x-kubernetes-validations:
+                        - message: must be at least 30, or 0 for never
+                          rule: self == 0 || self >= 30
+                      schedule:
+                        description: "Sleeps and wakes at fixed times. `{sleep: \"\"}` is never. Default: the class's, or never."
+                        properties:
+                          sleep:
+                            description: "When to sleep, written as a `CronJob`'s schedule: `0 20 * * *`. Default: never."
+                            maxLength: 200
+                            type: string
+                          timeZone:
+                            description: "An IANA time zone, such as `Europe/Berlin`. Default: `UTC`."
+                            maxLength: 64
+                            type: string
+                          wake:
+                            description: "When to wake, in the same form: `0 7 * * mon-fri`. Default: at the next request."
+                            maxLength: 200
+                            type: string
+                        type: object
+                      wakeOnTraffic:
+                        description: "Whether a request to one of the tenant's Ingresses or routes wakes it. Default: true."
+                        type: boolean
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: required names oidc, which is not set. With [], no provider is allowed
+                  rule: "!has(self.required) || !('oidc' in self.required) || has(self.oidc)"
+                - message: required names audit, which is not set
+                  rule: "!has(self.required) || !('audit' in self.required) || has(self.audit)"
+                - message: required names sleep, which is not set
+                  rule: "!has(self.required) || !('sleep' in self.required) || has(self.sleep)"
+                - message: required names deletionProtection, which is not true
+                  rule: "!has(self.required) || !('deletionProtection' in self.required) || self.?deletionProtection.orValue(false)"
               deletionPolicy:
                 description: "The `deletionPolicy` of VirtualClusters that give none. Default: `Delete`."
                 enum:
@@ -1366,6 +1575,68 @@ spec:
                 - fieldPath: .defaultSeconds
                   message: cannot be above maxSeconds
                   rule: "!has(self.defaultSeconds) || !has(self.maxSeconds) || self.defaultSeconds <= self.maxSeconds"
+              upgrade:
+                description: "Moves the class's tenants to a newer Kubernetes. Default: each keeps its version."
+                properties:
+                  maxConcurrent:
+                    description: "How many tenants are upgraded at once. Default: 1."
+                    format: int64
+                    minimum: 1.0
+                    type: integer
+                  skip:
+                    description: "The tenants to leave out, as `namespace/name`. Their failures stop nothing. Default: none."
+                    items:
+                      pattern: ^[a-z0-9][-a-z0-9]{0,62}/[a-z0-9][-a-z0-9]{0,62}$
+                      type: string
+                    type: array
+                  version:
+                    description: >-
+                      A release such as `1.35.2`, or a minor version such as `"1.35"` for the newest
+                      release that the class offers.
+                    pattern: ^v?1\.[0-9]{1,3}(\.[0-9]{1,3})?$
+                    type: string
+                  waveIntervalSeconds:
+                    description: "The least time from the start of a wave's last upgrade to the next wave. Default: 0."
+                    format: int64
+                    minimum: 0.0
+                    type: integer
+                  waves:
+                    description: |-
+                      The tenants that go first, in order. Each is in the first wave that selects it, and the rest are in a last one.
+                      Default: one wave.
+                    items:
+                      properties:
+                        selector:
+                          description: "For the labels of VirtualClusters: a label selector, as a string or in structured form."
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - selector
+                      type: object
+                    maxItems: 16
+                    type: array
+                  window:
+                    description: "When a tenant's upgrade may begin. Default: at any time."
+                    properties:
+                      durationSeconds:
+                        description: How long it stays open.
+                        format: int64
+                        minimum: 60.0
+                        type: integer
+                      schedule:
+                        description: "When it opens, written as a `CronJob`'s schedule: `0 2 * * sat`."
+                        maxLength: 200
+                        type: string
+                      timeZone:
+                        description: "An IANA time zone, such as `Europe/Berlin`. Default: `UTC`."
+                        maxLength: 64
+                        type: string
+                    required:
+                    - durationSeconds
+                    - schedule
+                    type: object
+                required:
+                - version
+                type: object
               versions:
                 description: |-
                   Overrides entries of Sublet's version catalogue. A change restarts no tenant: each picks it up at its next edit
@@ -1517,6 +1788,13 @@ spec:
                         description: "The least that a container may request. Default: no bound."
                         type: object
                     type: object
+                  maxQuota:
+                    additionalProperties:
+                      minimum: 0.0
+                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                      x-kubernetes-int-or-string: true
+                    description: "How far a tenant may raise each amount with `spec.quota`. Default: not at all."
+                    type: object
                   quota:
                     additionalProperties:
                       minimum: 0.0
@@ -1550,6 +1828,32 @@ spec:
                     - Host
                     - null
                     type: string
+                  sizes:
+                    description: "Other quotas, of which a tenant may choose one with `spec.size`. Default: none."
+                    items:
+                      properties:
+                        name:
+                          description: What a tenant's `spec.size` calls it.
+                          pattern: ^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$
+                          type: string
+                        quota:
+                          additionalProperties:
+                            minimum: 0.0
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
+                            x-kubernetes-int-or-string: true
+                          description: >-
+                            As `spec.hard` of a ResourceQuota. It is merged over the class's
+                            `workloads.quota`.
+                          type: object
+                      required:
+                      - name
+                      - quota
+                      type: object
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                   storageClasses:
                     description: "The host's StorageClasses that tenants see and may use. Default: all."
                     items:
@@ -1666,7 +1970,69 @@ spec:
                     type: object
                 type: object
             type: object
+          status:
+            description: How `spec.upgrade` is going.
+            properties:
+              conditions:
+                description: "`Upgraded`, while the class has `spec.upgrade`."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              skipped:
+                description: "The tenants that are behind and are left out, each with the cause: the first 50."
+                items:
+                  type: string
+                type: array
+            type: object
         title: VirtualClusterClass
         type: object
     served: true
     storage: true
+    subresources:
+      status: {}

@@ -17,8 +17,18 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [sublet.dev], apiVersions: ["*"], resources: [virtualclusters], operations: [DELETE]}
+  variables:
+    # The operator copies this from the class.
+    - name: imposed
+      expression: oldObject.?status.?offer.?settings.?deletionProtection.orValue('')
   validations:
-    - expression: "!oldObject.?spec.?deletionProtection.orValue(false)"
+    # The deletion of its namespace has been judged already.
+    - expression: >-
+        variables.imposed != 'Required' || has(namespaceObject.metadata.deletionTimestamp)
+        || authorizer.group('sublet.dev').resource('virtualclusterclasses').check('update').allowed()
+      message: its class requires deletion protection, so only someone who may update classes can delete it
+      reason: Forbidden
+    - expression: "!oldObject.?spec.?deletionProtection.orValue(variables.imposed != '')"
       message: this VirtualCluster is protected; set its spec.deletionProtection to false first
       reason: Forbidden
 ---
@@ -42,8 +52,17 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [namespaces], operations: [DELETE]}
+  variables:
+    - name: imposed
+      expression: "params == null ? '' : params.?status.?offer.?settings.?deletionProtection.orValue('')"
   validations:
-    - expression: "params == null || !params.?spec.?deletionProtection.orValue(false)"
+    - expression: >-
+        variables.imposed != 'Required'
+        || authorizer.group('sublet.dev').resource('virtualclusterclasses').check('update').allowed()
+      messageExpression: >-
+        'the class of the VirtualCluster ' + params.metadata.name + ' in it requires deletion protection'
+      reason: Forbidden
+    - expression: "params == null || !params.?spec.?deletionProtection.orValue(variables.imposed != '')"
       messageExpression: >-
         'the VirtualCluster ' + params.metadata.name + ' in it is protected; set its spec.deletionProtection to false first'
       reason: Forbidden

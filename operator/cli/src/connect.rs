@@ -14,7 +14,7 @@ use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::access::{Identity, Tunnel};
-use crate::host::Host;
+use crate::host::{Flags, Host};
 use crate::output;
 
 /// A shell's code for a program that SIGTERM ended.
@@ -59,17 +59,18 @@ impl Drop for Private {
 }
 
 pub async fn run_as_admin(host: &Host, name: &str, command: Vec<OsString>) -> Result<ExitCode> {
-    run(host, Arguments { name: name.into(), identity: Identity::ADMIN, port: None, no_shell: false, command }).await
+    let arguments = Arguments { name: name.into(), identity: Identity::ADMIN, port: None, no_shell: false, command };
+    run(host, &Flags::default(), arguments).await
 }
 
-pub async fn run(host: &Host, arguments: Arguments) -> Result<ExitCode> {
-    let (key, identity) = (Key::of(&host.cluster(&arguments.name).await?), &arguments.identity);
-    let credentials = identity.credentials(&host.api, &key).await?;
+pub async fn run(host: &Host, flags: &Flags, arguments: Arguments) -> Result<ExitCode> {
+    let cluster = host.cluster(&arguments.name).await?;
+    let (key, access) = (Key::of(&cluster), arguments.identity.access(&host.api, &cluster, flags).await?);
     let tunnel = Tunnel::open(&host.api, &key, arguments.port.unwrap_or_default()).await?;
     // From here no signal may leave the key on disk. Ctrl-C reaches a command too, and is for it to act on.
     let mut interrupt = signal(SignalKind::interrupt())?;
     let (mut terminate, mut hangup) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
-    let file = Private::write(&output::yaml(&identity.kubeconfig(&key.name, &tunnel.url(), None, &credentials))?)?;
+    let file = Private::write(&output::yaml(&access.kubeconfig(&key.name, &tunnel.url(), None))?)?;
     if arguments.no_shell {
         output::print(&file.0.to_string_lossy())?;
         output::note(&format!("Forwarding {} to {key}. Press Ctrl-C to stop.", tunnel.url()));

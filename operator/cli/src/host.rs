@@ -1,6 +1,6 @@
 //! Which host and which namespace, chosen as kubectl chooses them.
 
-use std::path::PathBuf;
+use std::path::{PathBuf, absolute};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::NonEmptyStringValueParser;
@@ -11,12 +11,14 @@ use sublet_core::json::Json;
 use sublet_core::resource::{Address, Resource, VIRTUAL_CLUSTER, VIRTUAL_CLUSTER_CLAIM};
 use sublet_runtime::api::{self, Api, Filter};
 
-use crate::wait;
+use crate::{output, wait};
 
 /// Before a name, says that it is a claim's. It is how kubectl prints one.
 pub const CLAIM_PREFIX: &str = "virtualclusterclaim.sublet.dev/";
 
-#[derive(clap::Args)]
+const TOKEN: &str = "SUBLET_TOKEN";
+
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Host options")]
 pub struct Flags {
     /// The host's namespace. Default: the context's
@@ -29,7 +31,7 @@ pub struct Flags {
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// A bearer token for the host, in place of the kubeconfig's credentials
-    #[arg(long, global = true, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, global = true, env = TOKEN, hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
     token: Option<String>,
     /// A user of the host to impersonate
     #[arg(long = "as", global = true, value_name = "USER", value_parser = NonEmptyStringValueParser::new())]
@@ -37,6 +39,15 @@ pub struct Flags {
     /// A group of that user. Repeat it for more
     #[arg(long, global = true, value_name = "GROUP")]
     as_group: Vec<String>,
+}
+
+pub struct Pinned {
+    pub arguments: Vec<String>,
+    pub environment: Vec<(&'static str, String)>,
+    /// There is none in a pod.
+    pub context: Option<String>,
+    /// The kubeconfig that kubectl writes to.
+    pub own_file: Option<PathBuf>,
 }
 
 pub struct Host {
@@ -80,6 +91,34 @@ impl Flags {
         config.auth_info = self.identity(config.auth_info)?;
         let namespace = self.chosen().unwrap_or_else(|| config.default_namespace.clone());
         Ok(Host { api: Api::new(config)?, namespace })
+    }
+
+    /// The arguments and the environment with which a later `sublet` reaches this host as this user, wherever it runs
+    /// and whichever context is current by then.
+    pub fn pinned(&self) -> Result<Pinned> {
+        let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
+        let default = || std::env::home_dir().map(|home| home.join(".kube/config")).into_iter().collect();
+        let own_files: Vec<_> = listed.map_or_else(default, |list| std::env::split_paths(&list).collect());
+        let own_files = own_files
+            .iter()
+            .filter(|file| !file.as_os_str().is_empty())
+            .map(absolute)
+            .collect::<Result<Vec<_>, _>>()?;
+        let files =
+            self.kubeconfig.as_ref().map_or(Ok(own_files.clone()), |file| absolute(file).map(|file| vec![file]))?;
+        let current = || {
+            files
+                .iter()
+                .find_map(|file| Kubeconfig::read_from(file).ok()?.current_context.filter(|name| !name.is_empty()))
+        };
+        let context = self.context.clone().or_else(current);
+        let flags = context.iter().map(|name| ("context", name)).chain(self.as_user.iter().map(|name| ("as", name)));
+        let flags = flags.chain(self.as_group.iter().map(|name| ("as-group", name)));
+        let arguments = flags.map(|(flag, value)| format!("--{flag}={value}")).collect();
+        let list = std::env::join_paths(&files)?.to_string_lossy().into_owned();
+        let environment =
+            [("KUBECONFIG", list)].into_iter().chain(self.token.clone().map(|token| (TOKEN, token))).collect();
+        Ok(Pinned { arguments, environment, context, own_file: own_files.into_iter().next() })
     }
 
     /// For commands that only print, and so work with no kubeconfig.
@@ -152,6 +191,11 @@ impl Host {
         }
         let tenant = self.held_by(&object).await?;
         tenant.with_context(|| format!("the claim {} has no tenant: {}", object.name(), wait::cause(&object, "Ready")))
+    }
+
+    pub fn note_none_found(&self, everywhere: bool) {
+        let place = if everywhere { "any namespace".into() } else { format!("the namespace {}", self.namespace) };
+        output::note(&format!("No VirtualClusters found in {place}."));
     }
 
     pub async fn clusters(&self, everywhere: bool, labels: &str) -> Result<Vec<Value>> {

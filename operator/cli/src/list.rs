@@ -6,10 +6,12 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
+use sublet_core::risk::risks;
 use sublet_crds::DEFAULT_CLASS;
 
 use crate::host::Host;
 use crate::output::{self, row};
+use crate::usage;
 
 #[derive(clap::Args, Default)]
 pub struct Arguments {
@@ -30,7 +32,26 @@ pub struct Arguments {
     watch: bool,
 }
 
-const COLUMNS: [&str; 9] = ["NAMESPACE", "NAME", "READY", "REASON", "VERSION", "AGE", "CLASS", "WORKLOADS", "MESSAGE"];
+/// The message is last, since it has spaces.
+const COLUMNS: [&str; 17] = [
+    "NAMESPACE",
+    "NAME",
+    "READY",
+    "REASON",
+    "VERSION",
+    "AGE",
+    "CLASS",
+    "WORKLOADS",
+    "AT-RISK",
+    "PODS",
+    "CPU",
+    "MEMORY",
+    "STORAGE",
+    "LAST-USE",
+    "LAST-BACKUP",
+    "EXPIRES",
+    "MESSAGE",
+];
 const NARROW: usize = 6;
 /// The column, and its text, that show a deletion.
 const DELETED: (usize, &str) = (3, "Deleted");
@@ -60,6 +81,11 @@ fn cells(cluster: &Value, now: Timestamp) -> Vec<String> {
     let (is_ready, reason) =
         if cluster.is_terminating() { ("False", "Terminating") } else { (ready.text("status"), ready.text("reason")) };
     let age = output::age(cluster.time("metadata.creationTimestamp"), now);
+    let since = |path| cluster.time(path).map(|time| output::age(Some(time), now)).unwrap_or_default();
+    let (last_use, last_backup) = (since("status.lastUsedAt"), since("status.lastBackupAt"));
+    let expires = cluster.time("status.expiresAt").map(|time| output::age(Some(now), time)).unwrap_or_default();
+    let at_risk = risks(cluster).map(|condition| condition.text("type")).collect::<Vec<_>>().join(",");
+    let [pods, cpu, memory, storage] = usage::cells(cluster);
     let cells = [
         cluster.namespace(),
         cluster.name(),
@@ -69,6 +95,14 @@ fn cells(cluster: &Value, now: Timestamp) -> Vec<String> {
         age.as_str(),
         cluster.at("spec.className").as_str().unwrap_or(DEFAULT_CLASS),
         cluster.text("status.workloadNamespace"),
+        &at_risk,
+        &pods,
+        &cpu,
+        &memory,
+        &storage,
+        &last_use,
+        &last_backup,
+        &expires,
         ready.text("message"),
     ];
     // An empty cell would shift the columns for awk.
@@ -86,8 +120,7 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         if format == Some("name") {
             return clusters.iter().map(name).collect();
         } else if clusters.is_empty() {
-            let place = if everywhere { "any namespace".into() } else { format!("the namespace {}", host.namespace) };
-            output::note(&format!("No VirtualClusters found in {place}."));
+            host.note_none_found(everywhere);
             return Vec::new();
         }
         let rows = clusters.iter().map(|cluster| arguments.columns(&cells(cluster, Timestamp::now())));

@@ -22,7 +22,9 @@ mod serve;
 mod sleep;
 mod status;
 mod support_bundle;
+mod top;
 mod uninstall;
+mod usage;
 mod wait;
 
 use std::process::ExitCode;
@@ -50,12 +52,17 @@ enum Command {
     /// Lists tenants
     #[command(visible_alias = "ls")]
     List(list::Arguments),
+    /// Shows what tenants request of the host, against their quotas
+    Top(top::Arguments),
     /// Shows how a tenant is doing, what is wrong and what to do
     Status(status::Arguments),
     /// Opens a shell, or runs a command, with KUBECONFIG set to a tenant
     Connect(connect::Arguments),
-    /// Prints a tenant's kubeconfig: the admin's, or a short-lived one for a user
+    /// Prints a tenant's kubeconfig: the admin's, your own, or a short-lived one for a user
     Kubeconfig(kubeconfig::Arguments),
+    /// The credential plugin that a kubeconfig of `kubeconfig --login` runs
+    #[command(hide = true)]
+    Credential(access::login::Arguments),
     /// Finds the host's copy of a tenant's object, or the original of a copy
     Locate(locate::Arguments),
     /// Stops all of a tenant's pods, and keeps its objects and PVCs
@@ -89,13 +96,15 @@ async fn run(Line { command, flags }: Line) -> anyhow::Result<ExitCode> {
     let host = || flags.connect();
     match command {
         Command::Status(arguments) => return status::run(&host().await?, arguments).await,
-        Command::Connect(arguments) => return connect::run(&host().await?, arguments).await,
+        Command::Connect(arguments) => return connect::run(&host().await?, &flags, arguments).await,
         Command::Claim(arguments) => return Box::pin(claim::run(&host().await?, arguments)).await,
         Command::DrainCheck(arguments) => return drain_check::run(&host().await?, arguments).await,
         Command::Doctor(arguments) => return doctor::run(&host().await?, arguments).await,
         Command::Create(arguments) => create::run(&flags, arguments).await?,
         Command::List(arguments) => list::run(&host().await?, arguments).await?,
-        Command::Kubeconfig(arguments) => kubeconfig::run(&host().await?, arguments).await?,
+        Command::Kubeconfig(arguments) => kubeconfig::run(&host().await?, &flags, arguments).await?,
+        Command::Top(arguments) => top::run(&host().await?, arguments).await?,
+        Command::Credential(arguments) => access::login::run(&flags, arguments).await?,
         Command::Locate(arguments) => locate::run(&host().await?, arguments).await?,
         Command::Sleep(arguments) => sleep::sleep(&host().await?, arguments).await?,
         Command::Wake(arguments) => sleep::wake(&host().await?, arguments).await?,

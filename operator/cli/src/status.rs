@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sublet_core::json::Json;
+use sublet_core::quantity::text;
 use sublet_core::resource::{Key, VIRTUAL_CLUSTER};
 use sublet_core::risk::{is_risk, risks};
 use sublet_crds::DEFAULT_CLASS;
@@ -69,14 +70,27 @@ pub fn problems(cluster: &Value) -> Vec<Value> {
 fn lines(cluster: &Value, problems: &[Value], now: Timestamp) -> Vec<String> {
     let key = Key::of(cluster).to_string();
     let versions = cluster.texts("status.availableVersions").collect::<Vec<_>>().join(", ");
-    let quota = cluster.entries("status.quota").map(|(name, amount)| format!("{name}={}", amount.text("")));
-    let quota = quota.collect::<Vec<_>>().join(", ");
+    let pairs = |map: &Value| {
+        map.entries("").map(|(name, value)| format!("{name}={}", text(value))).collect::<Vec<_>>().join(", ")
+    };
+    let [quota, used, most, settings] =
+        ["quota", "usage.quota", "offer.maxQuota", "offer.settings"].map(|path| pairs(cluster["status"].at(path)));
+    let sizes = cluster
+        .items("status.offer.sizes")
+        .iter()
+        .map(|size| format!("{} ({})", size.text("name"), pairs(&size["quota"])));
+    let (sizes, bounds) = (sizes.collect::<Vec<_>>().join("; "), pairs(cluster.at("status.offer.bounds")));
     let facts = [
         ["Tenant:", key.as_str()],
         ["Class:", cluster.at("spec.className").as_str().unwrap_or(DEFAULT_CLASS)],
         ["Version:", cluster.text("status.version")],
         ["On offer:", versions.as_str()],
         ["Quota:", quota.as_str()],
+        ["In use:", used.as_str()],
+        ["Max. quota:", most.as_str()],
+        ["Sizes:", sizes.as_str()],
+        ["From class:", settings.as_str()],
+        ["Bounds:", bounds.as_str()],
         ["Endpoint:", cluster.text("status.endpoint")],
         ["External:", cluster.text("status.externalEndpoint")],
         ["Workloads:", cluster.text("status.workloadNamespace")],

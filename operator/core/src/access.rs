@@ -9,6 +9,12 @@ pub use crate::deprecated::access::{account, binding};
 use crate::pod_spec::{default, strings};
 use crate::resource::{Key, Resource, SERVICE_ACCOUNT};
 
+/// What a tenant calls a user or a group of the host. Without the prefix, the host's `system:masters` and its
+/// ServiceAccounts would be the tenant's.
+pub fn from_host(name: &str) -> String {
+    format!("host:{name}")
+}
+
 /// `role` is `ROLE` or `CLUSTER_ROLE`.
 pub fn role_ref(role: Resource, name: &str) -> RoleRef {
     RoleRef { api_group: role.group().to_owned().into(), kind: role.kind.into(), name: name.into() }

@@ -34,5 +34,6 @@ pub mod sync;
 #[cfg(test)]
 mod testing;
 pub mod text;
+pub mod usage;
 pub mod volumes;
 pub mod workload;

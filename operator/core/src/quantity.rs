@@ -25,6 +25,22 @@ pub fn thousandths(amount: &Value) -> Option<u128> {
     Some(digits.checked_mul(scale)?.div_ceil(10_u128.checked_pow(u32::try_from(fraction.len()).ok()?)?))
 }
 
+/// A quantity in whole units, for a metric or a percentage.
+#[expect(clippy::cast_precision_loss, reason = "neither needs more than fifteen digits")]
+pub fn units(amount: &Value) -> Option<f64> {
+    thousandths(amount).map(|thousandths| thousandths as f64 / 1000.0)
+}
+
+/// An amount in thousandths as an API server writes it, with the largest suffix that loses nothing.
+pub fn canonical(thousandths: u128) -> String {
+    let binary = (1_u32..).zip(BINARY).map(|(power, suffix)| (1024_u128.pow(power) * 1000, suffix));
+    let decimal = (0_u32..).zip(DECIMAL).map(|(power, suffix)| (1000_u128.pow(power), suffix));
+    let exact = decimal.chain(binary).filter(|(scale, _)| thousandths > 0 && thousandths.is_multiple_of(*scale));
+    exact
+        .max_by_key(|(scale, _)| *scale)
+        .map_or("0".into(), |(scale, suffix)| format!("{}{suffix}", thousandths / scale))
+}
+
 /// A quantity that cannot be parsed exceeds every bound.
 pub fn exceeds(amount: &Value, bound: &Value) -> bool {
     thousandths(amount).is_none_or(|amount| thousandths(bound).is_some_and(|bound| amount > bound))
@@ -35,6 +51,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_canonical_quantity_reads_back_as_it_was() {
+        for text in ["0", "250m", "1500m", "3", "2k", "1536Mi", "2Gi", "5G"] {
+            assert_eq!(canonical(thousandths(&json!(text)).unwrap()), text);
+        }
+    }
 
     #[test]
     fn amounts_compare_across_units() {

@@ -201,11 +201,18 @@ reasons! {
             => "Remove the cause, often a full PV, and edit the spec to have it tried again. To upgrade without \
                 a snapshot, run `kubectl -n <namespace> annotate --overwrite virtualcluster <name> \
                 sublet.dev/skip-snapshot=VERSION`.",
-        Rolling: "Replicas go to the new Kubernetes or etcd one at a time. On `Upgraded`."
+        Rolling: "Replicas go to the new Kubernetes or etcd one at a time. On `Upgraded`, also a class's."
             => "Wait. Workloads do not restart.",
         UpgradeFailed: "A pod of the new version does not come up, and the upgrade has stopped. On `Upgraded`."
             => "Remove the cause that the message gives. While `status.version` is the old one, setting \
-                `spec.version` back undoes the upgrade.",
+                `spec.version` back undoes the upgrade. If the class began it, its admin changes \
+                `spec.upgrade.version`.",
+        OutsideWindow: "A class's next upgrade waits for its maintenance window, or for the interval after a wave. On \
+             a class's `Upgraded`."
+            => "Wait, or change the class's `spec.upgrade`.",
+        Halted: "The upgrade of one of a class's tenants has failed, so no other begins. On a class's `Upgraded`."
+            => "Run `sublet status` for the tenant that the message names. Remove the cause, add the tenant to \
+                `spec.upgrade.skip`, or choose another `spec.upgrade.version`.",
         Trusting: "A new key is trusted, and is not in use yet. On `AuthorityRotated`, `ServiceAccountKeyRotated`, \
              `EncryptionKeyRotated`."
             => "Wait. The message says when the new key comes into use.",
@@ -313,8 +320,8 @@ reasons! {
             => "Wait. If the message names a cause, such as a missing Secret, remove it.",
         BackupRefused: "The restore failed [a check](../tenants/backups.md#what-is-checked-first), or the tenant \
              was paused or Stalled. Nothing was changed. On `Restored` and `NamespaceRestored`."
-            => "End the pause or the stall, or check the file's name, its destination, its version and the Secret \
-                with its key. Then run `sublet restore` again, or remove `spec.backups.restore` and add it again.",
+            => "Remove the cause that the message gives. For a wrong key, check the Secret that the destination's \
+                `keySecretName` names. Then run `sublet restore` again, or remove `spec.backups.restore` and add it again.",
         Stopping: "The control plane and the syncer stop for a restore. The tenant's pods keep running. On \
              `Restored`."
             => "Wait. If it lasts, look for a pod of the control plane or the syncer that stays Terminating.",

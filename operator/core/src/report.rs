@@ -75,6 +75,9 @@ pub struct Report {
     /// Why custom resources or imports are not shared.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sharing: Vec<Problem>,
+    /// What the copies of pods and PVCs request, as quantities.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub requests: BTreeMap<String, String>,
 }
 
 impl Report {

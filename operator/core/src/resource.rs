@@ -194,6 +194,7 @@ resources! {
         CLASS "VirtualClusterClass" "virtualclusterclasses",
         VIRTUAL_CLUSTER "VirtualCluster" "virtualclusters",
         VIRTUAL_CLUSTER_CLAIM "VirtualClusterClaim" "virtualclusterclaims",
+        VIRTUAL_CLUSTER_LOGIN "VirtualClusterLogin" "virtualclusterlogins",
         VIRTUAL_CLUSTER_POOL "VirtualClusterPool" "virtualclusterpools";
 }
 

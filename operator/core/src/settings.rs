@@ -77,6 +77,12 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cloud_identity: Option<sublet_crds::CloudIdentity>,
     pub bounds: Bounds,
+    /// `None` if the tenant has never had one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_roles: Option<Vec<sublet_crds::HostRole>>,
+    /// `None` if the tenant has never had a quota or a LimitRange besides Sublet's default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quota: Option<QuotaSettings>,
     #[serde(default)]
     pub logs: crate::logs::Access,
     /// For the copies of pods and PVCs.
@@ -106,6 +112,14 @@ impl Settings {
     pub fn cluster_domain(&self) -> &str {
         self.cluster_domain.as_deref().unwrap_or(CLUSTER_DOMAIN)
     }
+}
+
+/// What the host enforces on the workload namespace.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct QuotaSettings {
+    /// The amounts that the class or the tenant sets.
+    pub hard: BTreeMap<String, String>,
+    pub limit_range: Option<k8s_openapi::api::core::v1::LimitRangeSpec>,
 }
 
 /// Where a syncer asks for the kubelets' statistics.

@@ -76,7 +76,7 @@ pub struct Signs {
 pub fn parse_schedules(sleep: &Sleep) -> Result<[Option<Schedule>; 2], String> {
     let zone = sleep.schedule.time_zone.as_deref().unwrap_or_default();
     let parse = |cron: Option<&str>| {
-        let parsed = cron.map(|cron| Schedule::parse(cron, zone));
+        let parsed = cron.filter(|cron| !cron.is_empty()).map(|cron| Schedule::parse(cron, zone));
         parsed.transpose().map_err(|error| format!("spec.sleep.schedule: {error}"))
     };
     Ok([parse(sleep.schedule.sleep.as_deref())?, parse(sleep.schedule.wake.as_deref())?])

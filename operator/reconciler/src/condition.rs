@@ -9,6 +9,7 @@ use sublet_crds::Conditions;
 use crate::kinds::Kind;
 
 pub const RESTORED: &str = "Restored";
+pub const UPGRADED: &str = "Upgraded";
 pub const READY: &str = "Ready";
 pub const RECONCILING: &str = "Reconciling";
 pub const STALLED: &str = "Stalled";

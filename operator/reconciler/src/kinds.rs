@@ -20,7 +20,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sublet_core::json::{Json, UNREADABLE};
 use sublet_core::resource::{self, Address, Key, Resource};
-use sublet_crds::{VirtualCluster, VirtualClusterBackup, VirtualClusterClaim, VirtualClusterClass, VirtualClusterPool};
+use sublet_crds::{
+    VirtualCluster, VirtualClusterBackup, VirtualClusterClaim, VirtualClusterClass, VirtualClusterLogin,
+    VirtualClusterPool,
+};
 
 pub trait Kind: kube::Resource<DynamicType = ()> + Clone + DeserializeOwned + Serialize {
     const RESOURCE: Resource;
@@ -90,7 +93,8 @@ kinds! {
         PriorityClass = PRIORITY_CLASS, ResourceQuota = QUOTA, Role = ROLE, RoleBinding = ROLE_BINDING, Secret = SECRET,
         Service = SERVICE, ServiceAccount = SERVICE_ACCOUNT, ServiceCIDR = SERVICE_CIDR, StatefulSet = STATEFUL_SET;
     own: VirtualCluster = VIRTUAL_CLUSTER, VirtualClusterBackup = BACKUP, VirtualClusterClass = CLASS,
-        VirtualClusterClaim = VIRTUAL_CLUSTER_CLAIM, VirtualClusterPool = VIRTUAL_CLUSTER_POOL;
+        VirtualClusterClaim = VIRTUAL_CLUSTER_CLAIM, VirtualClusterLogin = VIRTUAL_CLUSTER_LOGIN,
+        VirtualClusterPool = VIRTUAL_CLUSTER_POOL;
     read: Event = EVENT, PersistentVolume = PV, StorageClass = STORAGE_CLASS;
 }
 

@@ -2,6 +2,8 @@
 //!
 //! Most are counted anew from the caches, so a tenant that stalls is still reported, and one that goes leaves no series.
 
+mod usage;
+
 use std::collections::HashMap;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -77,6 +79,7 @@ impl Drop for Published {
             gauge.reset();
         }
         pools::metrics::reset();
+        usage::reset();
     }
 }
 
@@ -99,6 +102,7 @@ fn publish(store: &Store) -> Published {
     for key in store.keys(VIRTUAL_CLUSTER) {
         let Some(cluster) = store.get::<VirtualCluster>(&key) else { continue };
         let name = key.to_string();
+        usage::publish(&name, &cluster);
         let reason = cluster.condition(condition::READY).map_or(Reason::Starting.as_str(), |ready| &ready.reason);
         metrics::set(&READY, &[name.as_str(), reason], cluster.is_condition_true(condition::READY).into());
         metrics::set(&DROPPED, &[name.as_str()], cluster.condition(ANNOTATIONS_HONORED).is_some().into());

@@ -21,6 +21,7 @@ use crate::backends::{self, Reference};
 use crate::condition::has_reason;
 use crate::control_plane::{ControlPlane, etcd_size};
 use crate::history::{History, ReadError};
+use crate::imposed;
 use crate::kinds::{Kind, Watched, parse_leniently};
 use crate::names::{BACKUP, COUNTED_BY, Names, PLUGIN, SYNCER};
 use crate::options::Install;
@@ -59,7 +60,10 @@ pub struct Observed<'a> {
     pub operator_ca: Option<&'a String>,
     /// Whether the VirtualCluster exists. If not, `cluster` is empty.
     pub exists: bool,
+    /// With what its class imposes.
     pub cluster: VirtualCluster,
+    /// See [`imposed::overridden`].
+    pub overridden: Vec<String>,
     /// Why a field of the spec could not be read, and is left out.
     pub invalid_spec: Option<String>,
     /// The class that the spec names.
@@ -116,8 +120,12 @@ impl<'a> Observed<'a> {
         let stored = source.get(&resource::VIRTUAL_CLUSTER.keyed(key));
         let (cluster, invalid_spec) = stored.as_ref().map(parse_leniently::<VirtualCluster>).unwrap_or_default();
         let cluster = cluster.unwrap_or_default();
+        let admitting_class = store.class_of(&cluster);
         let class = source.get(&resource::CLASS.at("", cluster.spec.class_name()));
         let (class, invalid_class) = class.as_ref().map(parse_leniently::<VirtualClusterClass>).unwrap_or_default();
+        let defaults = class.as_ref().map_or(&admitting_class.defaults, |class| &class.spec.defaults);
+        let overridden = imposed::overridden(&cluster.spec, defaults);
+        let cluster = imposed::in_force(cluster, defaults);
 
         let mut owned: BTreeSet<_> = store.owned_by(&names).into_iter().collect();
         let is_ours = |object: &Value| crate::names::cluster_of(object).as_ref() == Some(key);
@@ -141,7 +149,7 @@ impl<'a> Observed<'a> {
             host_minor: store.host_minor(),
             operator_ca: store.own_ca.get(),
             exists: objects.contains_key(&resource::VIRTUAL_CLUSTER.keyed(key)),
-            admitting_class: store.class_of(&cluster),
+            admitting_class,
             workloads: get(&objects, &names.cluster_scoped()),
             service: get(&objects, key),
             control_plane: ControlPlane::new(get(&objects, key), |ordinal| get(&objects, &names.pod(ordinal))),
@@ -155,6 +163,7 @@ impl<'a> Observed<'a> {
             signals: shared.signals.of(key, cluster.spec.class_name(), now),
             names,
             cluster,
+            overridden,
             invalid_spec,
             class,
             invalid_class,

@@ -1,5 +1,7 @@
 //! Keys and certificates, as the PEM entries of Secrets.
 
+mod subject;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
@@ -10,7 +12,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, SubjectPublicKeyInfo,
 };
 use sublet_runtime::api::Credentials;
 use time::OffsetDateTime;
@@ -142,6 +144,24 @@ impl Keys {
         chain.extend(certificates(self.get(&format!("{name}.chain"))).take(LONGEST_CHAIN - 1));
         self.set(&format!("next-{name}.chain"), chain);
         Ok(())
+    }
+
+    /// A client certificate for someone else's key, which is PEM.
+    pub fn certify(
+        &self,
+        ca: &str,
+        public_key: &str,
+        user: &str,
+        groups: &[String],
+        from: Timestamp,
+        lifetime: Duration,
+    ) -> Result<String, Error> {
+        let (issuer, mut params) = (self.issuer(ca)?, params(user, Vec::new(), from, lifetime)?);
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        params.use_authority_key_identifier_extension = true;
+        let draft = params.signed_by(&SubjectPublicKeyInfo::from_pem(public_key)?, &issuer)?;
+        subject::replace(draft.der(), user, groups, issuer.key())
     }
 
     fn issuer(&self, name: &str) -> Result<Issuer<'static, KeyPair>, Error> {

@@ -23,7 +23,7 @@ use crate::lifecycle::{self, deletion, etcd_volumes, expiry, external_etcd, plug
 use crate::names::{ARGOCD, SHARING, WAKER};
 use crate::observe::Observed;
 use crate::pki;
-use crate::resolve::{Config, resolve};
+use crate::resolve::{Config, quota, resolve};
 use crate::resources::desired::Desired;
 use crate::resources::plugins::PLUGIN_NAME;
 use crate::resources::{self, syncer};
@@ -129,6 +129,8 @@ impl Plan {
         for feature in lifecycle::FEATURES {
             self.decision.include(feature(&config, observed));
         }
+        let overridden = [observed.overridden.clone(), quota::excesses(config.class, config.spec)].concat();
+        self.decision.problems.extend(overridden.iter().map(|what| config.not_allowed(what)));
         let rolled_back = config.previous.as_ref().and_then(Previous::problem).map(Outcome::Stalled);
         failure.map(Outcome::from).or(rolled_back).or(queued.map(|_| Outcome::Queued)).map_or(Ok(()), Err)
     }

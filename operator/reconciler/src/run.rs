@@ -1,8 +1,8 @@
 //! The operator's process.
 //!
 //! The watches, the webhooks and the Lease have the main thread. Reconciles have another, with connections of their
-//! own, so that however many there are, no eviction and no renewal waits behind one. Pools and claims have a third, so
-//! that no claim does.
+//! own, so that however many there are, no eviction and no renewal waits behind one. Pools, claims and logins have a
+//! third, so that none of those does.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -31,7 +31,7 @@ use crate::statistics::Statistics;
 use crate::store::{Store, WorkItem};
 use crate::versions::minor;
 use crate::webhooks::{self, Webhooks};
-use crate::{drains, install, metrics, node_labels, pools, usage};
+use crate::{drains, fleet_upgrade, install, login, metrics, node_labels, pools, usage};
 
 const WORKERS: usize = 8;
 /// The resync period of host-wide work.
@@ -62,8 +62,9 @@ async fn serve(process: &Process, store: Arc<Store>, reconciles: &Handle, claims
 
     let term = || async {
         let binding = AbortOnDropHandle::new(claims.spawn(pools::run(for_claims.clone())));
+        let logins = AbortOnDropHandle::new(claims.spawn(login::run(for_claims.clone())));
         let work = AbortOnDropHandle::new(reconciles.spawn(lead(leaders_api.clone(), store.clone(), identity.clone())));
-        tokio::select! { _ = work => {}, _ = binding => {}, () = metrics::run(&store) => {} }
+        tokio::select! { _ = work => {}, _ = binding => {}, _ = logins => {}, () = metrics::run(&store) => {} }
     };
     let answer_and_lead = async {
         store.synced().await;
@@ -124,6 +125,10 @@ async fn work(controller: &Controller, identity: &Identity) {
             WorkItem::Cluster(key) => Ok(controller.reconcile(key, Timestamp::now()).await),
             WorkItem::NodeLabels => {
                 applier.write_all(node_labels::plan(&applier.store)).await.map(|()| Next::After(PERIOD))
+            }
+            WorkItem::FleetUpgrades => {
+                let writes = fleet_upgrade::plan(&applier.store, Timestamp::now());
+                applier.write_all(writes).await.map(|()| Next::After(PERIOD))
             }
             WorkItem::Install => install::reconcile(applier, identity).await.map(|()| Next::After(PERIOD)),
         };

@@ -18,6 +18,7 @@ use crate::health::{Health, reported_problem};
 use crate::kinds::Kind;
 use crate::observe::Observed;
 use crate::resolve::allowed;
+use crate::summary;
 use crate::versions::Running;
 use crate::write::{Failure, Write};
 
@@ -134,6 +135,10 @@ fn build(observed: &Observed<'_>, conditions: &[Condition], decision: &Decision)
         version,
         available_versions: allowed::available_versions(observed),
         quota: quota.into_iter().flatten().map(|(name, amount)| (name, amount.0)).collect(),
+        offer: summary::offer(observed),
+        usage: summary::usage(observed),
+        last_used_at: summary::last_used_at(observed),
+        last_backup_at: summary::last_backup_at(observed),
         components: components.flatten(),
         endpoint: exists.then(|| names.api_url()),
         external_endpoint: decision.external_endpoint.clone(),

@@ -35,6 +35,7 @@ pub enum WorkItem {
     Install,
     Cluster(Key),
     NodeLabels,
+    FleetUpgrades,
 }
 
 /// State that is updated on each change in the caches.
@@ -43,6 +44,7 @@ pub struct Indexes {
     pub queue: Queue<WorkItem>,
     /// The namespaces whose pools and claims are to be reconciled.
     pub pools: Queue<String>,
+    pub logins: Queue<Key>,
     /// A standby queues nothing, or it would remember every tenant that it has ever seen.
     is_leading: AtomicBool,
     /// The objects that say they are a tenant's, so that a reconcile reads only its own.
@@ -100,7 +102,15 @@ impl Indexes {
             resource::BACKUP => {
                 self.enqueue(WorkItem::Cluster(Key::new(object.namespace(), object.text("spec.clusterName"))), 0);
             }
-            resource::CLASS => self.enqueue(WorkItem::Install, 0),
+            resource::CLASS => {
+                self.enqueue(WorkItem::Install, 0);
+                self.enqueue(WorkItem::FleetUpgrades, 1);
+            }
+            resource::VIRTUAL_CLUSTER_LOGIN => {
+                if self.is_leading.load(Ordering::SeqCst) {
+                    self.logins.add(Key::of(object), 0);
+                }
+            }
             resource::NODE => drop(match WrittenBack::on(object).filter(|_| exists) {
                 Some(record) => self.written_back.lock().insert(object.name().to_owned(), record.tenant),
                 None => self.written_back.lock().remove(object.name()),
@@ -117,8 +127,8 @@ impl Indexes {
                 if addresses.is_empty() {
                     index.remove(&key);
                 }
-                // A Lease changes every few seconds, and is looked at on a timer.
-                if resource != resource::LEASE || !exists {
+                // A Lease changes every few seconds, and a quota with every copy. Both are looked at on a timer.
+                if ![resource::LEASE, resource::QUOTA].contains(&resource) || !exists {
                     self.enqueue(WorkItem::Cluster(key), 1);
                 }
             }
@@ -155,14 +165,14 @@ fn cache(resource: Resource, indexes: Arc<Indexes>) -> Cache {
         | SERVICE_CIDR
         | VIRTUAL_CLUSTER
         | VIRTUAL_CLUSTER_CLAIM
+        | resource::VIRTUAL_CLUSTER_LOGIN
         | VIRTUAL_CLUSTER_POOL => ("", Keep::Whole),
         resource::NODE => ("", Keep::Trimmed(trim_node)),
         resource::DEFINITION => ("", Keep::Trimmed(trim_crd)),
         resource::PDB => (names::TENANT, Keep::Whole),
         resource::ENDPOINT_SLICE => (WAKE_SLICES, Keep::Whole),
         resource::POD => (OURS, Keep::Whole),
-        // Every copy changes a quota's status, which must not have the tenant reconciled.
-        resource::QUOTA => (OURS, Keep::Trimmed(|quota| drop(quota.unset("status")))),
+        resource::QUOTA => (OURS, Keep::Trimmed(|quota| drop(quota.unset("status.hard")))),
         _ if ROUTED.contains(&resource) => (names::TENANT, Keep::Trimmed(crate::backends::trim)),
         _ => return Cache::new(resource, "", OURS, Keep::Whole, listener).compressed(),
     };
@@ -205,7 +215,9 @@ impl Store {
         {
             self.indexes.enqueue_pools(&key.namespace);
         }
+        self.keys(resource::VIRTUAL_CLUSTER_LOGIN).into_iter().for_each(|key| self.indexes.logins.add(key, 0));
         self.enqueue(WorkItem::NodeLabels, 2);
+        self.enqueue(WorkItem::FleetUpgrades, 2);
         Leading(self)
     }
 

@@ -2,8 +2,8 @@
 #![expect(clippy::expect_used, reason = "names and labels are constants, each registered once")]
 
 use prometheus::core::Collector;
+pub use prometheus::{GaugeVec, HistogramVec, IntCounterVec, IntGaugeVec};
 use prometheus::{HistogramOpts, Opts, TextEncoder};
-pub use prometheus::{HistogramVec, IntCounterVec, IntGaugeVec};
 
 const SECONDS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 15.0, 60.0];
 
@@ -19,6 +19,11 @@ pub fn counter(name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
 
 pub fn gauge(name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
     register(IntGaugeVec::new(Opts::new(name, help), labels))
+}
+
+/// A gauge for fractions.
+pub fn amount(name: &str, help: &str, labels: &[&str]) -> GaugeVec {
+    register(GaugeVec::new(Opts::new(name, help), labels))
 }
 
 pub fn seconds(name: &str, help: &str, labels: &[&str]) -> HistogramVec {

@@ -19,6 +19,7 @@ use sublet_runtime::epoch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::engine::Engine;
+use crate::engine::usage::LastCount;
 use crate::link::Link;
 
 const CHECK_PERIOD: Duration = Duration::from_secs(3);
@@ -77,7 +78,7 @@ async fn read_etcd(link: &Link) -> api::Result<EtcdState> {
 async fn sync(link: &Link, mut store: EtcdState, reporter: &mut Reporter<'_>) {
     let engine = Engine::new(link, store.identity.clone());
     let supervise = async {
-        let (mut checked, mut failure) = (Instant::now(), None);
+        let (mut checked, mut failure, mut last_count) = (Instant::now(), None, LastCount::default());
         loop {
             if checked.elapsed() >= CHECK_PERIOD {
                 match read_etcd(link).await {
@@ -93,6 +94,9 @@ async fn sync(link: &Link, mut store: EtcdState, reporter: &mut Reporter<'_>) {
                     Err(error) => failure = Some(unreachable(&error)),
                 }
                 checked = Instant::now();
+            }
+            if let Some(requests) = engine.count_requests(&mut last_count).await {
+                reporter.report.requests = requests;
             }
             describe(&engine, &mut reporter.report, failure.clone(), link.settings.nodes.write_back);
             if engine.cached(Side::Host, &reporter.address()).is_some_and(|held| Report::read(&held).is_none()) {

@@ -133,7 +133,9 @@ figures! {
     "fleet":
         FLEET_READY "25 tenants from one apply, all Ready" "s" Goal::AtMost(120.0);
     "sleepers":
-        FLEET_OPERATOR "Operator with 1,000 tenants asleep" "MiB" Goal::AtMost(100.0);
+        FLEET_OPERATOR "Operator with 1,000 tenants asleep" "MiB" Goal::AtMost(100.0),
+        FLEET_LIST "`sublet list -A -o wide` of those" "s" Goal::AtMost(2.0),
+        FLEET_WRITES "Their objects that are written in 70 s at rest" "" Goal::Never;
     "cycles":
         CYCLES "Tenants created and deleted" "" Goal::Unset,
         CYCLES_LEFTOVERS "Objects that they left on the host" "" Goal::Never,

@@ -1,5 +1,6 @@
 //! Many tenants: awake at once, asleep at once, and one after another. These take long, so each is run once.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -12,7 +13,9 @@ use sublet_core::sleep::ASLEEP;
 use sublet_runtime::api::Filter;
 use tokio::time::sleep;
 
-use super::figures::{CYCLES, CYCLES_LEFTOVERS, CYCLES_OPERATOR, FLEET_OPERATOR, FLEET_READY, Sample};
+use super::figures::{
+    CYCLES, CYCLES_LEFTOVERS, CYCLES_OPERATOR, FLEET_LIST, FLEET_OPERATOR, FLEET_READY, FLEET_WRITES, Sample,
+};
 use super::process::{Process, machine_time};
 use super::stage::{Stage, remove};
 use super::wake::sleep_request;
@@ -29,6 +32,27 @@ const STAGE_LENGTH: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_mins(30);
 /// For the host's garbage collector, and for the operator to forget.
 const AFTERMATH: Duration = Duration::from_secs(15);
+const LONGEST_PERIOD: Duration = Duration::from_secs(70);
+/// The kinds of what is made for a tenant.
+const MADE: [kinds::Resource; 17] = [
+    kinds::PDB,
+    kinds::PVC,
+    kinds::CLUSTER_ROLE_BINDING,
+    kinds::CONFIG_MAP,
+    kinds::DEPLOYMENT,
+    kinds::ENDPOINT_SLICE,
+    kinds::LEASE,
+    NAMESPACE,
+    POD,
+    kinds::REPLICA_SET,
+    kinds::SECRET,
+    kinds::SERVICE,
+    kinds::SERVICE_ACCOUNT,
+    kinds::STATEFUL_SET,
+    kinds::QUOTA,
+    kinds::NETWORK_POLICY,
+    kinds::ROLE_BINDING,
+];
 
 pub async fn measure(stage: &Stage) -> Result<Vec<Sample>> {
     let cores = f64::from(u32::try_from(std::thread::available_parallelism()?.get())?);
@@ -81,9 +105,38 @@ pub async fn sleepers(stage: &Stage) -> Result<Vec<Sample>> {
     let larger = |sizes: Vec<f64>| sizes.into_iter().fold(0.0, f64::max);
     let (space, before) = (stage.host.space("fleet").await?, larger(operator_memory(stage).await?));
     populate_asleep(&space, SLEEPING).await?;
-    let memory = FLEET_OPERATOR.beside(larger(operator_memory(stage).await?), before);
     stage.afterwards(clear(stage.host.clone(), space.name.clone()));
-    Ok(vec![memory])
+    // Every tenant is reconciled within a minute, and its usage has settled after the first of these.
+    sleep(LONGEST_PERIOD).await;
+    let versions = versions_of_the_fleet(&stage.host).await?;
+    sleep(LONGEST_PERIOD).await;
+    let memory = FLEET_OPERATOR.beside(larger(operator_memory(stage).await?), before);
+    let later = versions_of_the_fleet(&stage.host).await?;
+    let written: BTreeSet<_> = versions.symmetric_difference(&later).map(|(object, _)| object).collect();
+    written.iter().take(10).for_each(|object| println!("{object} was written"));
+    let own = list_seconds(&stage.host, "sublet", &["list"]).await?;
+    let list = FLEET_LIST.beside(own, list_seconds(&stage.host, "kubectl", &["get", "virtualclusters"]).await?);
+    Ok(vec![memory, list, FLEET_WRITES.alone(u32::try_from(written.len())?.into())])
+}
+
+async fn list_seconds(host: &Cluster, program: &str, command: &[&str]) -> Result<f64> {
+    let began = Instant::now();
+    let output = host.command(program).args(command).args(["-A", "-o", "wide"]).output().await?;
+    let lines = String::from_utf8(output.stdout)?.lines().count();
+    ensure!(lines > usize::try_from(SLEEPING)?, "{program} lists {lines}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(began.elapsed().as_secs_f64())
+}
+
+/// The VirtualClusters, the classes and all that is made for tenants, each with its resource version.
+async fn versions_of_the_fleet(host: &Cluster) -> Result<BTreeSet<(String, String)>> {
+    let (mut versions, own) = (BTreeSet::new(), [VIRTUAL_CLUSTER, kinds::CLASS].map(|resource| (resource, "")));
+    for (resource, labels) in MADE.map(|resource| (resource, names::TENANT)).into_iter().chain(own) {
+        let objects = host.api.list(resource, "", Filter::labels(labels)).await?;
+        versions.extend(
+            objects.iter().map(|one| (resource.of(one).to_string(), one.text("metadata.resourceVersion").to_owned())),
+        );
+    }
+    Ok(versions)
 }
 
 pub async fn cycles(stage: &Stage, count: u32) -> Result<Vec<Sample>> {
@@ -103,22 +156,7 @@ pub async fn cycles(stage: &Stage, count: u32) -> Result<Vec<Sample>> {
     ids.push(first);
     sleep(AFTERMATH).await;
     let mut left = 0_u32;
-    for resource in [
-        kinds::PDB,
-        kinds::PVC,
-        kinds::CLUSTER_ROLE_BINDING,
-        kinds::CONFIG_MAP,
-        kinds::DEPLOYMENT,
-        kinds::ENDPOINT_SLICE,
-        kinds::LEASE,
-        NAMESPACE,
-        POD,
-        kinds::REPLICA_SET,
-        kinds::SECRET,
-        kinds::SERVICE,
-        kinds::SERVICE_ACCOUNT,
-        kinds::STATEFUL_SET,
-    ] {
+    for resource in MADE {
         for object in stage.host.api.list(resource, "", Filter::labels(names::TENANT)).await? {
             if ids.iter().any(|id| object.label(names::TENANT) == Some(id.as_str())) {
                 println!("{} is left", resource.of(&object));

@@ -4,7 +4,7 @@ use sublet_e2e::prelude::*;
 
 use crate::classes::{create_as, team};
 use crate::ingress::ingress;
-use crate::support::{claim, create_for, oversized, refusal, web_service};
+use crate::support::{claim, create_for, oversized, refusal, until_quota_is_free, web_service};
 
 const OBJECTS: usize = 20;
 const HIDDEN: &str = "e2e-hidden";
@@ -36,6 +36,7 @@ async fn a_tenants_admin_gets_only_what_the_class_offers() -> Result<()> {
     let tenant = Tenant::open(&host, &create_as(&home, "admin", "dev", &spec).await?).await?;
     tenant.until_ready().await?;
     let space = tenant.space("bounded").await?;
+    space.until(LIMIT_RANGE, "sublet-tenant", |_| true).await?;
 
     // The steps are independent, so one that fails need not hide the others.
     let outcomes = [
@@ -91,15 +92,29 @@ async fn pods(tenant: &Tenant, space: &Space, runtime: &str) -> Result<()> {
 async fn claims(tenant: &Tenant, space: &Space) -> Result<()> {
     // Without a class, the host would give the claim its default one.
     for (name, class) in [("named", json!("standard")), ("unnamed", Value::Null)] {
+        until_quota_is_free(space).await?;
         let reason = refusal(tenant, &space.at(PVC, name), claim(&json!({"storageClassName": class}))).await?;
         ensure!(reason.contains("it offers late"), "{reason}");
+        space.kubectl(&["delete", "pvc", name, "--ignore-not-found"]).await?;
     }
     let quota =
         tenant.host.until(&QUOTA.at(&tenant.id, "sublet"), "is counted", |quota| quota.has("status.used")).await?;
     ensure!(quota["spec"]["hard"]["services.nodeports"] == "200", "the default quota is gone: {quota}");
+    until_quota_is_free(space).await?;
     let late = claim(&json!({"storageClassName": "late"}));
     tenant.copy(PVC, &space.create(PVC, "within", late.clone()).await?).await?;
-    space.create(PVC, "beyond", late).await?;
+    let refused = space.create(PVC, "beyond", late.clone()).await.err().context("it was admitted")?;
+    ensure!(refused.to_string().contains("exceeded quota"), "{refused}");
+    // The tenant's admin can get past its own ResourceQuota, but not past the host's.
+    eventually("the tenant admits it", async || {
+        let shown = space.get(QUOTA, "sublet-tenant").await?;
+        tenant
+            .api
+            .merge(&QUOTA.of(&shown).part("status"), &json!({"status": {"used": {"requests.storage": "0"}}}))
+            .await?;
+        space.create(PVC, "beyond", late.clone()).await
+    })
+    .await?;
     let event = space.until_event("beyond", "HostRefused").await?;
     ensure!(event.text("message").contains("exceeded quota"), "{event}");
     Ok(())

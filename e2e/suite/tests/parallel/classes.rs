@@ -39,7 +39,7 @@ async fn until_not_allowed(home: &Space, name: &str, cause: &str) -> Result<Valu
 }
 
 /// A class whose pool has no node, with `changes` in its spec, and a spec that uses it.
-async fn idle_spec(host: &Cluster, mut changes: Value) -> Result<Value> {
+pub async fn idle_spec(host: &Cluster, mut changes: Value) -> Result<Value> {
     changes.set("controlPlane.nodeSelector", format!("{POOL}=none"));
     Ok(json!({"className": host.class(changes).await?, "controlPlane": {"storage": {"ephemeral": true}}}))
 }

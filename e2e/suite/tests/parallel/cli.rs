@@ -63,6 +63,7 @@ async fn a_pod_without_requests_runs_under_the_quota(space: &Space) -> Result<()
     let hard = quota.at("spec.hard");
     ensure!(hard["requests.cpu"] == "4" && hard["limits.memory"] == "8Gi", "the quota is {hard}");
     let address = POD.at("default", "plain");
+    tenant.until(&QUOTA.at("default", "sublet-tenant"), "is counted", |quota| quota.has("status.used")).await?;
     tenant.create(&address, pod("sleep 3600", json!({}))).await?;
     tenant.until(&address, "is Ready", |pod| pod.is_condition_true("Ready")).await.map(drop)
 }

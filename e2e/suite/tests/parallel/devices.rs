@@ -2,10 +2,10 @@
 //! claim starts.
 
 use sublet_e2e::devices::{TEMPLATE, consumer, device, made_claim, one_device, until_reserved};
-use sublet_e2e::placement::{HOSTNAME, idle, until_unplaced};
+use sublet_e2e::placement::{HOSTNAME, idle};
 use sublet_e2e::prelude::*;
 
-use crate::support::{create_for, impose_quota, refusal, until_quiet};
+use crate::support::{create_for, refusal, until_quiet, until_quota_is_free};
 
 /// A tenant on node1 and node2. Its class offers the DeviceClass and the scheduler that are named after `home`.
 struct Scene {
@@ -100,12 +100,14 @@ async fn what_is_not_offered_is_refused(Scene { tenant, space, home }: &Scene) -
         // The admission policy lets the syncer's own user pass.
         let object = space.at(RESOURCE_CLAIM, name).object(claim).to_string();
         let create = ["create", "--filename=-", "--as", names::SYNCER_USER, "--as-group=system:masters"];
+        until_quota_is_free(space).await?;
         tenant.kubectl_with_input(&create, &object).await?;
         let event = space.until_event(name, "Unsupported").await?;
         ensure!(event.text("message").contains(words), "{name}: {event}");
+        until_names(&tenant.host, RESOURCE_CLAIM, &tenant.id, &[]).await?;
+        space.delete(RESOURCE_CLAIM, name).await?;
     }
-    until_names(&tenant.host, RESOURCE_CLAIM, &tenant.id, &[]).await?;
-    space.kubectl(&["delete", "resourceclaims", "--all"]).await.map(drop)
+    until_quota_is_free(space).await
 }
 
 async fn until_bound(space: &Space, name: &str) -> Result<Value> {
@@ -131,18 +133,15 @@ async fn claims_are_allocated_and_freed(Scene { tenant, space, home }: &Scene) -
 
     // The class's quota is spent, until a pod ends.
     space.create(POD, "next", consumer("resourceClaimTemplateName", "one")).await?;
-    let next = space.until(POD, "next", |pod| !made_claim(pod).is_empty()).await?;
-    let event = space.until_event(made_claim(&next), "HostRefused").await?;
-    ensure!(event.text("message").contains("exceeded quota"), "{event}");
-    ensure!(until_unplaced(space, "next").await?.text("message").contains("has no copy on the host"));
+    let event = space.until_event("next", "FailedResourceClaimCreation").await?;
+    ensure!(event.text("message").contains("exceeded quota: sublet-tenant"), "{event}");
     space.delete(POD, "own").await?;
     tenant.until_gone(&RESOURCE_CLAIM.of(&made)).await?;
     let next = until_bound(space, "next").await?;
     ensure!(device(&until_reserved(space, made_claim(&next), &[&next]).await?) == device(&made));
 
-    impose_quota(tenant, &space.at(QUOTA, "own"), json!({quota(&home.name): "2"})).await?;
     let error = space.create(RESOURCE_CLAIM, "third", one_device(&home.name)).await.err().context("it was admitted")?;
-    ensure!(format!("{error:#}").contains("exceeded quota: own"), "{error:#}");
+    ensure!(format!("{error:#}").contains("exceeded quota: sublet-tenant"), "{error:#}");
 
     space.delete(POD, "left").await?;
     until_reserved(space, "shared", &[&right]).await?;

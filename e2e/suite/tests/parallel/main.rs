@@ -25,6 +25,7 @@ mod endpoints;
 mod evictions;
 mod existing_storage;
 mod external_etcd;
+mod fleet;
 mod floods;
 mod gateway;
 mod gitops;

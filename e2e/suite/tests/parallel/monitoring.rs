@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use rcgen::{CertificateParams, DnType, IsCa, KeyPair};
+use sublet_core::quantity::units;
 use sublet_e2e::prelude::*;
 
 use crate::install::{helm_template, objects};
-use crate::support::{claim, create_for, fetch, oversized};
+use crate::support::{claim, create_for, fetch, oversized, sublet};
 
 const EVERYTHING: [&str; 4] = [
     "--set=monitoring.monitors.create=true",
@@ -24,15 +25,22 @@ fn of_kind<'a>(chart: &'a Chart, kind: &str) -> Vec<&'a Value> {
     chart.values().filter(|object| object["kind"] == kind).collect()
 }
 
+fn filled(query: &Value, tenant: &str) -> String {
+    query.text("").replace("$tenant", tenant).replace("$__rate_interval", "1m").replace("$__range", "1h")
+}
+
+fn dashboard(chart: &Chart) -> Result<Value> {
+    let files = chart.get(&format!("ConfigMap {OPERATOR_NAMESPACE}/sublet-dashboard")).context("no dashboard")?;
+    Ok(files["data"]["sublet.json"].text("").parse()?)
+}
+
 /// Those of the dashboard, with its variables filled in, and those of the alerts.
 fn queries(chart: &Chart) -> Result<[Vec<String>; 2]> {
-    let files = chart.get(&format!("ConfigMap {OPERATOR_NAMESPACE}/sublet-dashboard")).context("no dashboard")?;
-    let dashboard: Value = files["data"]["sublet.json"].text("").parse()?;
+    let dashboard = dashboard(chart)?;
     let rules = chart.get(&format!("PrometheusRule {OPERATOR_NAMESPACE}/sublet")).context("no rules")?;
-    let filled = |query: &Value| query.text("").replace("$tenant", ".*").replace("$__rate_interval", "1m");
     let found = [dashboard.each("panels[].targets[].expr"), rules.each("spec.groups[].rules[].expr")];
     ensure!(found.iter().all(|queries| !queries.is_empty()), "the dashboard or the rules have no query");
-    Ok(found.map(|queries| queries.into_iter().map(filled).collect()))
+    Ok(found.map(|queries| queries.into_iter().map(|query| filled(query, ".*")).collect()))
 }
 
 /// Adds the names of the metrics that the sources under a path register.
@@ -43,7 +51,7 @@ fn registered(path: &Path, found: &mut BTreeSet<String>) -> Result<()> {
         }
     } else if path.extension().is_some_and(|extension| extension == "rs") {
         let source: String = std::fs::read_to_string(path)?.split_whitespace().collect();
-        for call in ["metrics::counter(\"", "metrics::gauge(\"", "metrics::seconds(\""] {
+        for call in ["metrics::amount(\"", "metrics::counter(\"", "metrics::gauge(\"", "metrics::seconds(\""] {
             found.extend(source.split(call).skip(1).filter_map(|rest| rest.split('"').next()).map(str::to_owned));
         }
     }
@@ -162,8 +170,13 @@ async fn prometheus_answers_every_query_and_every_pod_and_claim_has_its_cost_lab
 
     let host = Cluster::host().await?;
     let space = host.space("scraped").await?;
-    let class =
-        json!({"monitoring": {"clientCertificates": certificate}, "network": {"trustedNamespaces": [space.name]}});
+    let class = json!({
+        "monitoring": {"clientCertificates": certificate},
+        "network": {"trustedNamespaces": [space.name]},
+        "workloads": {"quota": {"pods": 8}},
+        "defaults": {"sleep": {"afterIdleSeconds": 3600}},
+        "ttl": {"defaultSeconds": 7200},
+    });
     let class = host.class(class).await?;
     space.create(VIRTUAL_CLUSTER, "dev", json!({"spec": {"className": class}})).await?;
     // With no destination, it fails at once.
@@ -179,6 +192,7 @@ async fn prometheus_answers_every_query_and_every_pod_and_claim_has_its_cost_lab
     for metric in metrics.into_iter().chain(["apiserver_request_total", "sublet_syncer_writes_total"]) {
         until_series(&prometheus, &format!("{metric}{{{own}}} > 0")).await?;
     }
+    Box::pin(the_fleets_figures_are_those_of_the_host(&tenant, &prometheus, &dashboard(&chart)?)).await?;
     let [panels, alerts] = queries(&chart)?;
     for query in panels.iter().chain(&alerts) {
         if panels.contains(query) && !UNUSED.iter().any(|metric| query.contains(metric)) {
@@ -186,6 +200,53 @@ async fn prometheus_answers_every_query_and_every_pod_and_claim_has_its_cost_lab
         } else {
             eventually(&format!("{query} is answered"), async || ask(&prometheus, query).await).await?;
         }
+    }
+    Ok(())
+}
+
+/// What the pods or the PVCs of a host namespace request.
+async fn requested(tenant: &Tenant, resource: Resource, path: &str) -> Result<f64> {
+    let objects = tenant.host.api.list(resource, &tenant.id, Filter::ALL).await?;
+    Ok(objects.iter().flat_map(|object| object.each(path)).filter_map(units).sum())
+}
+
+async fn the_fleets_figures_are_those_of_the_host(tenant: &Tenant, prometheus: &str, dashboard: &Value) -> Result<()> {
+    let key = &tenant.address.key;
+    let panel = async |title: &str, series: &str| {
+        let found = dashboard.items("panels").iter().find(|panel| panel["title"] == title).context("no such panel")?;
+        let results = ask(prometheus, &filled(&found["targets"][0]["expr"], &key.to_string())).await?;
+        let result = results.iter().find(|result| result["metric"].to_string().contains(series));
+        anyhow::Ok(
+            result.with_context(|| format!("{title} has {}", json!(results)))?["value"][1].text("").parse::<f64>()?,
+        )
+    };
+    let cpu = requested(tenant, POD, "spec.containers[].resources.requests.cpu").await?;
+    let memory = requested(tenant, POD, "spec.containers[].resources.requests.memory").await?;
+    let storage = requested(tenant, PVC, "spec.resources.requests.storage").await?;
+    let version = tenant.api.get_path("/version").await?.text("gitVersion").replace('v', "");
+    // The pods are the tenant's DNS and `costly`.
+    for (title, series, least, most) in [
+        ("Tenants by version", &*version, 1.0, 1.0),
+        ("Pods", "", 2.0, 2.0),
+        ("CPU requests", "", cpu - 1e-6, cpu + 1e-6),
+        ("Memory requests", "", memory, memory),
+        ("Storage requests", "", storage, storage),
+        ("Quota in use", r#""pods""#, 0.25, 0.25),
+        ("Time since the last use", "", 0.0, 900.0),
+        ("Time until expiry", "", 6300.0, 7200.0),
+        // One to fifteen minutes of the PVC, and of etcd's 10 GiB.
+        ("Storage GiB-hours requested", "", 10.0 / 60.0, (storage / f64::from(1 << 30) + 10.0) / 4.0),
+    ] {
+        eventually(&format!("{title} is from {least} to {most}"), async || {
+            let value = panel(title, series).await?;
+            ensure!((least..=most).contains(&value), "it is {value}");
+            Ok(())
+        })
+        .await?;
+    }
+    for line in ["list -o wide", "top"] {
+        let table = sublet(&tenant.host, &key.namespace, line).await?;
+        ensure!(table.contains(" 2/8 "), "sublet {line} prints {table}");
     }
     Ok(())
 }

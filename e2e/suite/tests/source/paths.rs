@@ -59,7 +59,7 @@ fn definitions() -> Value {
         scheduling::v1beta1::PodGroup,
         storage::v1::StorageClass, CustomResourceDefinition, DeleteOptions, Status, sublet_crds::VirtualCluster,
         sublet_crds::VirtualClusterBackup, sublet_crds::VirtualClusterClaim, sublet_crds::VirtualClusterPool,
-        sublet_crds::VirtualClusterClass
+        sublet_crds::VirtualClusterClass, sublet_crds::VirtualClusterLogin
     );
     generator.take_definitions(true).into()
 }

@@ -52,7 +52,7 @@ impl<'a> Printer<'a> {
         let row = |now| {
             let mut row = cells(&cluster, now);
             if is_deleted {
-                row[DELETED.0] = DELETED.1.to_owned();
+                DELETED.1.clone_into(&mut row[DELETED.0]);
             }
             self.arguments.columns(&row)
         };

@@ -14,6 +14,7 @@ mod exposure;
 mod first_namespace;
 mod gateway;
 mod host_classes;
+mod host_roles;
 mod ingress;
 pub mod kubelet_address;
 mod links;
@@ -26,6 +27,7 @@ pub mod pod;
 pub mod pod_group;
 mod pv;
 mod pvc;
+mod quota;
 mod readdress;
 pub mod reservation;
 mod service;
@@ -88,6 +90,8 @@ pub fn all(settings: &Settings) -> Vec<Kind> {
     kinds.extend(snapshot::kinds());
     kinds.extend([node::leases(), writes::kind()]);
     kinds.extend(settings.plugins.as_ref().map(plugin_rights::kind));
+    kinds.extend(settings.host_roles.as_deref().map(host_roles::kind));
+    kinds.extend(settings.quota.is_some().then(quota::kind));
     kinds.extend(shared::kinds(settings));
     kinds
 }

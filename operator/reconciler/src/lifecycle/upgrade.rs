@@ -8,7 +8,7 @@ use serde_json::json;
 use sublet_core::reason::Reason;
 use sublet_core::report::Problem;
 
-use crate::condition::Condition;
+use crate::condition::{Condition, UPGRADED};
 use crate::control_plane::ControlPlane;
 use crate::decision::Decision;
 use crate::history::ReadError;
@@ -47,7 +47,7 @@ pub fn decide(config: &Config<'_>, observed: &Observed<'_>) -> Result<Decision, 
     if !awaits_snapshot {
         decision.write(observed, to_replace(plane, observed.now).into_iter().map(|pod| Write::delete(pod, None)));
     }
-    decision.conditions.extend(problem.map(|cause| Condition::new("Upgraded", false, cause)));
+    decision.conditions.extend(problem.map(|cause| Condition::new(UPGRADED, false, cause)));
     Ok(decision)
 }
 

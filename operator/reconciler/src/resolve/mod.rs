@@ -6,6 +6,7 @@ mod bounds;
 mod checks;
 mod config;
 pub mod external_etcd;
+pub mod quota;
 pub mod sharing;
 
 pub use config::{Config, parse_selector};

@@ -1,13 +1,14 @@
 //! What a syncer is told of its tenant's spec and class.
 
+use k8s_openapi::api::core::v1::LimitRangeSpec;
 use k8s_openapi::api::scheduling::v1::PriorityClass;
 use serde_json::json;
 use sublet_core::bounds::{Bounds, Limits, Offer};
 use sublet_core::certificate_apis::GATES;
 use sublet_core::kinds::pod_group;
-use sublet_core::quantity::thousandths;
+use sublet_core::quantity::{canonical, thousandths};
 use sublet_core::resource::Key;
-use sublet_core::settings::{self, NodeSettings, OperatorEndpoint, Settings};
+use sublet_core::settings::{self, NodeSettings, OperatorEndpoint, QuotaSettings, Settings};
 use sublet_core::sharing::{Served, Sharing};
 use sublet_crds::Quantity;
 
@@ -25,6 +26,10 @@ pub const EVER_SHARED: &str = "sublet.dev/ever-shared";
 
 /// Annotation on a syncer's Deployment: its tenant has been offered a DeviceClass, and so may have mirrors to remove.
 pub const EVER_HAD_DEVICES: &str = "sublet.dev/ever-had-devices";
+
+/// Annotations in the same sense: its tenant may have bindings, or a ResourceQuota and a LimitRange, to remove.
+pub const EVER_HAD_HOST_ROLES: &str = "sublet.dev/ever-had-host-roles";
+pub const EVER_HAD_QUOTA: &str = "sublet.dev/ever-had-quota";
 
 pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -> Settings {
     let Config { spec, class, names, in_use: (version, components), .. } = config;
@@ -77,6 +82,9 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
         plugins: has_had_plugins.then(|| plugins.collect()),
         cloud_identity: class.cloud_identity.clone(),
         bounds: bounds(config),
+        host_roles: Some(spec.access.host_roles.clone())
+            .filter(|roles| !roles.is_empty() || ever(observed, EVER_HAD_HOST_ROLES)),
+        quota: Some(quota(config)).filter(|quota| *quota != QuotaSettings::default() || ever(observed, EVER_HAD_QUOTA)),
         logs: sublet_core::logs::Access {
             is_granted: class.workloads.container_logs,
             is_privileged: class.pod_security == sublet_crds::PodSecurity::Privileged,
@@ -97,8 +105,34 @@ pub fn settings(config: &Config<'_>, observed: &Observed<'_>, issued: &Issued) -
 
 fn device_classes(config: &Config<'_>, observed: &Observed<'_>) -> Option<Vec<sublet_crds::DeviceClassGrant>> {
     let offered = &config.class.workloads.device_classes;
-    let had_some = observed.syncer.as_ref().is_some_and(|syncer| syncer.annotation(EVER_HAD_DEVICES).is_some());
-    (had_some || !offered.is_empty()).then(|| offered.clone())
+    (ever(observed, EVER_HAD_DEVICES) || !offered.is_empty()).then(|| offered.clone())
+}
+
+fn ever(observed: &Observed<'_>, annotation: &str) -> bool {
+    observed.syncer.as_ref().is_some_and(|syncer| syncer.annotation(annotation).is_some())
+}
+
+fn quota(config: &Config<'_>) -> QuotaSettings {
+    // These count the objects on the host, and the tenant has others of the same kinds.
+    let is_of_copies =
+        |name: &str| ["configmaps", "secrets"].contains(&name) || name.starts_with("count/") && name != "count/pods";
+    let mut hard = resolve::quota::chosen(config.class, config.spec);
+    hard.retain(|name, _| !is_of_copies(name));
+    QuotaSettings { hard, limit_range: super::workloads::limit_range(config).map(as_stored) }
+}
+
+/// With its quantities as an API server spells them, or the syncer would patch them for ever.
+fn as_stored(mut spec: LimitRangeSpec) -> LimitRangeSpec {
+    for item in &mut spec.limits {
+        let lists = [&mut item.default, &mut item.default_request, &mut item.min, &mut item.max];
+        for list in lists {
+            list.take_if(|amounts| amounts.is_empty());
+            for amount in list.iter_mut().flat_map(|amounts| amounts.values_mut()) {
+                amount.0 = thousandths(&json!(amount)).map_or_else(|| amount.0.clone(), canonical);
+            }
+        }
+    }
+    spec
 }
 
 fn sharing(config: &Config<'_>, observed: &Observed<'_>) -> Sharing {

@@ -23,7 +23,7 @@ use super::desired::{
 use super::replicas::{Replicas, spread};
 use super::secrets::Issued;
 use super::services::port;
-use super::settings::{EVER_HAD_DEVICES, EVER_SHARED};
+use super::settings::{EVER_HAD_DEVICES, EVER_HAD_HOST_ROLES, EVER_HAD_QUOTA, EVER_SHARED};
 use crate::names::{INPUTS, SYNCER};
 use crate::resolve::Config;
 
@@ -72,7 +72,12 @@ fn deployment(config: &Config<'_>, replicas: &Replicas, issued: &Issued, setting
     let sharing = &settings.sharing;
     let ever: Vec<_> = sharing.resources.iter().map(|shared| &shared.served).chain(&sharing.retired).collect();
     let ever = (!ever.is_empty()).then(|| (EVER_SHARED, json!(ever)));
-    let ever = ever.into_iter().chain(settings.device_classes.is_some().then_some((EVER_HAD_DEVICES, json!(true))));
+    let had = [
+        (EVER_HAD_DEVICES, settings.device_classes.is_some()),
+        (EVER_HAD_HOST_ROLES, settings.host_roles.is_some()),
+        (EVER_HAD_QUOTA, settings.quota.is_some()),
+    ];
+    let ever = ever.into_iter().chain(had.into_iter().filter_map(|(key, has)| has.then_some((key, json!(true)))));
     Deployment { metadata: config.metadata(SYNCER, config.names.syncer()).with_annotations(ever), spec, status: None }
 }
 

@@ -20,17 +20,10 @@ use super::desired::{Desired, MetadataExt, amounts};
 use crate::kinds::Kind;
 use crate::names::{ADMITTED_BY, COUNTED_BY, FINALIZER, WORKLOADS};
 use crate::observe::Observed;
-use crate::resolve::Config;
+use crate::resolve::{Config, quota};
 
 /// The label by which the chart's admission policy `sublet-user-namespaces` selects a workload namespace.
 const USER_NAMESPACES: &str = "sublet.dev/user-namespaces";
-/// What is scarce on the host. Pods are left to the syncer's count, since a quota costs the host a write for each.
-const DEFAULT_QUOTA: [(&str, &str); 4] = [
-    ("persistentvolumeclaims", "2k"),
-    ("services", "2k"),
-    ("services.loadbalancers", "50"),
-    ("services.nodeports", "200"),
-];
 
 pub fn namespace(config: &Config<'_>) -> Namespace {
     let (class, level) = (config.spec.class_name(), json!(config.class.pod_security));
@@ -80,10 +73,10 @@ fn daemon_owner(metadata: ObjectMeta) -> DaemonSet {
 
 /// The ResourceQuota, and the LimitRange if the class has one.
 pub fn bounds(config: &Config<'_>, observed: &Observed<'_>) -> Vec<Desired> {
-    let (key, written) = (config.names.in_workloads("sublet"), &config.class.workloads);
+    let key = config.names.in_workloads("sublet");
     let current = observed.get::<ResourceQuota>(&key).and_then(|quota| quota.spec?.hard).unwrap_or_default();
-    let mut hard = BTreeMap::from(DEFAULT_QUOTA.map(|(name, amount)| (name.to_owned(), Quantity(amount.into()))));
-    hard.extend(amounts(&written.quota));
+    let mut hard = BTreeMap::from(quota::DEFAULT.map(|(name, amount)| (name.to_owned(), Quantity(amount.into()))));
+    hard.extend(quota::chosen(config.class, config.spec).into_iter().map(|(name, amount)| (name, Quantity(amount))));
     // An unchanged quantity keeps the host's spelling, so that it causes no patch.
     for (name, stored) in current {
         let is_same = |wanted: &&mut Quantity| {
@@ -95,19 +88,16 @@ pub fn bounds(config: &Config<'_>, observed: &Observed<'_>) -> Vec<Desired> {
     }
     let (metadata, spec) = (config.metadata(WORKLOADS, key), Some(ResourceQuotaSpec { hard: Some(hard), ..default() }));
     let mut objects = vec![Desired::of(&ResourceQuota { metadata: metadata.clone(), spec, status: None })];
-    if written.limit_range != ContainerRange::default() {
-        let ContainerRange { defaults, min, max } = &written.limit_range;
-        let [default, default_request, min, max] =
-            [&defaults.limits, &defaults.requests, min, max].map(|all| Some(amounts(all)));
-        let item = LimitRangeItem {
-            type_: "Container".into(),
-            default,
-            default_request,
-            min,
-            max,
-            max_limit_request_ratio: None,
-        };
-        objects.push(Desired::of(&LimitRange { metadata, spec: Some(LimitRangeSpec { limits: vec![item] }) }));
-    }
+    objects.extend(limit_range(config).map(|spec| Desired::of(&LimitRange { metadata, spec: Some(spec) })));
     objects
+}
+
+pub fn limit_range(config: &Config<'_>) -> Option<LimitRangeSpec> {
+    let written = Some(&config.class.workloads.limit_range).filter(|range| **range != ContainerRange::default());
+    let ContainerRange { defaults, min, max } = written?;
+    let [default, default_request, min, max] =
+        [&defaults.limits, &defaults.requests, min, max].map(|all| Some(amounts(all)));
+    let item =
+        LimitRangeItem { type_: "Container".into(), default, default_request, min, max, max_limit_request_ratio: None };
+    Some(LimitRangeSpec { limits: vec![item] })
 }

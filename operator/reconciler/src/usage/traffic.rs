@@ -50,6 +50,8 @@ fn candidates(store: &Store) -> HashMap<String, (TrafficMetrics, HashSet<Key>)> 
         store.list("").into_iter().filter_map(with_source).collect();
     let keys = if classes.is_empty() { Vec::new() } else { store.keys(VIRTUAL_CLUSTER) };
     for cluster in keys.iter().filter_map(|key| store.get::<VirtualCluster>(key)) {
+        let defaults = store.class_of(&cluster).defaults;
+        let cluster = crate::imposed::in_force(cluster, &defaults);
         let could_idle = cluster.spec.sleep.after_idle_seconds.is_some()
             && can_sleep(&cluster)
             && !cluster.spec.paused

@@ -23,10 +23,11 @@ use sublet_runtime::api::Api;
 use crate::kinds::{Kind, parse_leniently};
 use crate::pools::template;
 use crate::records::RestoreRequest;
-use crate::resolve::{allowed, backups, parse_selector};
+use crate::resolve::{allowed, backups, parse_selector, quota};
 use crate::resources::stateful_set::requested_size;
 use crate::store::Store;
 use crate::versions::{Request, Running, minor};
+use crate::{fleet_upgrade, imposed, oidc};
 
 /// Gives each hostname to one tenant. A syncer sees only its own namespace, so the host asks the operator.
 pub fn judge_hostnames(store: &Store, request: &AdmissionRequest<DynamicObject>) -> Verdict {
@@ -40,7 +41,7 @@ pub fn judge_hostnames(store: &Store, request: &AdmissionRequest<DynamicObject>)
 /// Only what has changed is checked: what is stored already must not keep a finalizer from being removed.
 pub async fn judge_spec(store: &Store, api: &Api, request: AdmissionRequest<DynamicObject>) -> Verdict {
     let checked = if request.kind.kind == CLASS.kind {
-        typed(&request).and_then(|(class, old)| check_class(&class, old.as_ref()))
+        typed(&request).and_then(|(class, old)| check_class(&class, old.as_ref(), store.host_minor()))
     } else if request.kind.kind == VIRTUAL_CLUSTER_POOL.kind {
         Box::pin(judge_pool(store, api, &request)).await
     } else if request.kind.kind == VIRTUAL_CLUSTER_CLAIM.kind {
@@ -109,11 +110,22 @@ fn check_schedule(schedule: [Option<&str>; 2], earlier: [Option<&str>; 2]) -> Re
     Ok(())
 }
 
-fn check_class(class: &VirtualClusterClass, old: Option<&VirtualClusterClass>) -> Result<(), String> {
+fn check_class(class: &VirtualClusterClass, old: Option<&VirtualClusterClass>, host_minor: u32) -> Result<(), String> {
     let (spec, old) = (&class.spec, old.map(|old| old.spec.clone()).unwrap_or_default());
     let [schedule, earlier] =
         [&spec.backups, &old.backups].map(|one| [one.schedule.as_deref(), one.time_zone.as_deref()]);
     check_schedule(schedule, earlier)?;
+    if let Some(name) = quota::unknown_names(spec).into_iter().find(|name| !quota::unknown_names(&old).contains(name)) {
+        return Err(format!("spec.workloads: a ResourceQuota has no {name}; its names are like requests.cpu and pods"));
+    }
+    if spec.defaults != old.defaults {
+        let in_defaults = |why: String| why.replacen("spec.access", "spec", 1).replacen("spec", "spec.defaults", 1);
+        oidc::check(&spec.defaults.oidc, "").map_err(in_defaults)?;
+        spec.defaults.sleep.as_ref().map(parse_schedules).transpose().map_err(in_defaults)?;
+    }
+    if let Some(upgrade) = spec.upgrade.as_ref().filter(|_| spec.upgrade != old.upgrade) {
+        fleet_upgrade::Rollout::new(upgrade, spec, host_minor)?;
+    }
     if spec.workloads.host_volumes != old.workloads.host_volumes {
         let sample = Key::new("namespace", "name");
         sublet_core::volumes::offer(spec, &sample).map_err(|error| error.to_string())?;
@@ -219,7 +231,8 @@ fn within_class(
     let all = |asked: &VirtualClusterSpec| {
         let nowhere = backups::without_destination(&asked.backups, &class.backups);
         let ttl = Vec::from_iter(allowed::excess_ttl(class, asked));
-        [allowed::excesses(class, asked), ttl, allowed::unshared(class, asked), nowhere].concat()
+        let (overridden, quota) = (imposed::overridden(asked, &class.defaults), quota::excesses(class, asked));
+        [allowed::excesses(class, asked), ttl, allowed::unshared(class, asked), nowhere, overridden, quota].concat()
     };
     let (mut added, earlier) = (all(spec), old.map(all).unwrap_or_default());
     added.retain(|what| !earlier.contains(what));

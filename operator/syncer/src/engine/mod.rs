@@ -9,6 +9,7 @@ mod namespaces;
 mod pacer;
 mod repeats;
 mod reverts;
+pub mod usage;
 mod view;
 
 use std::sync::atomic::{AtomicBool, Ordering};

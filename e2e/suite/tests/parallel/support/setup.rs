@@ -41,3 +41,9 @@ pub async fn impose_quota(cluster: &Cluster, address: &Address, hard: Value) -> 
     cluster.create(address, json!({"spec": {"hard": hard}})).await?;
     cluster.until(address, "is counted", |quota| quota.has("status.used")).await
 }
+
+/// Waits until a tenant's namespace shows its class's quota, with none of it in use.
+pub async fn until_quota_is_free(space: &Space) -> Result<()> {
+    let is_free = |quota: &Value| quota.has("status.used") && quota.entries("status.used").all(|(_, used)| used == "0");
+    space.until(QUOTA, "sublet-tenant", is_free).await.map(drop)
+}

@@ -18,7 +18,7 @@ mod preemption;
 pub(super) mod prerequisites;
 mod references;
 mod rejection;
-mod room;
+pub(crate) mod room;
 mod runtime;
 pub(super) mod signers;
 mod status;
@@ -42,8 +42,10 @@ use crate::sync::{Context, Kind, Scope, Side, Topic, Verb, Watch, copy};
 pub use crate::workload::{is_daemon, is_finished, is_healthy, is_tolerated, node_name, stopping_since};
 
 pub fn kind() -> Kind {
-    let labels_only =
-        |namespace: &mut Value| *namespace = namespace.pick(&["metadata.name", "metadata.uid", "metadata.labels"]);
+    let labels_only = |namespace: &mut Value| {
+        *namespace =
+            namespace.pick(&["metadata.name", "metadata.uid", "metadata.labels", "metadata.deletionTimestamp"]);
+    };
     let watches = [
         Watch::each(Side::Tenant, POD),
         Watch::copies(POD).trimmed(trim_copy),

@@ -17,7 +17,7 @@ pub fn amounts(list: &Value) -> Amounts {
     list.entries("").filter_map(|(name, amount)| Some((name.to_owned(), thousandths(amount)?))).collect()
 }
 
-fn add(total: &mut Amounts, more: Amounts) {
+pub fn add(total: &mut Amounts, more: Amounts) {
     for (name, amount) in more {
         let sum = total.entry(name).or_default();
         *sum = sum.saturating_add(amount);

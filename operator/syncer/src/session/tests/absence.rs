@@ -27,7 +27,7 @@ const LONGEST_ABSENCE: usize = 40;
 /// Longer than an Event waits to be synced.
 const BRIEFLY: Duration = Duration::from_millis(300);
 /// Longer than a syncer takes to report.
-const FULLY: Duration = Duration::from_secs(4);
+const FULLY: Duration = Duration::from_secs(14);
 
 /// A tenant, its host and its syncer.
 struct World {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use sublet_core::json::Json;
+use sublet_core::sync::mirror::FIXTURE;
 
 use super::object::{ANNOTATIONS, LABELS, METADATA, Object};
 use super::protobuf::Message;
@@ -36,6 +37,8 @@ pub fn fate(object: &Object) -> Fate {
     match object.built_in() {
         Some(("Event" | "PodCertificateRequest", _)) => Fate::Regenerated,
         Some(("ConfigMap", _)) if ["kube-root-ca.crt", REPORT].contains(&head.name()) => Fate::Regenerated,
+        // The syncer keeps those of the class's quota and of `hostRoles`.
+        Some(("LimitRange" | "ResourceQuota" | "RoleBinding", _)) if head.label(FIXTURE).is_some() => Fate::Regenerated,
         Some(("Endpoints", _)) if is_managed("endpoints.kubernetes.io/managed-by") => Fate::Regenerated,
         Some(("EndpointSlice", _)) if is_managed("endpointslice.kubernetes.io/managed-by") => Fate::Regenerated,
         Some(("Pod", _)) if head.controller().is_some() => Fate::Regenerated,

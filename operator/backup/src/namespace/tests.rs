@@ -24,7 +24,16 @@ fn message(fields: &[(u64, &[u8])]) -> Vec<u8> {
 }
 
 fn built_in(kind: &str, namespace: &str, name: &str) -> Vec<u8> {
-    let object = message(&[(1, &message(&[(1, name.as_bytes()), (3, namespace.as_bytes())]))]);
+    stored(kind, &[(1, name.as_bytes()), (3, namespace.as_bytes())])
+}
+
+fn fixture(kind: &str, namespace: &str, name: &str) -> Vec<u8> {
+    let label = message(&[(1, b"sublet.dev/fixture"), (2, b"true")]);
+    stored(kind, &[(1, name.as_bytes()), (3, namespace.as_bytes()), (11, &label)])
+}
+
+fn stored(kind: &str, metadata: &[(u64, &[u8])]) -> Vec<u8> {
+    let object = message(&[(1, &message(metadata))]);
     [&b"k8s\0"[..], &message(&[(1, &message(&[(1, b"v1"), (2, kind.as_bytes())])), (2, &object)])].concat()
 }
 
@@ -45,6 +54,7 @@ fn only_the_namespaces_objects_are_taken_and_each_comes_before_what_uses_or_owns
         ("/example.com/pods/shop/c", custom("c", owned("b"))),
         ("/example.com/pods/shop/gone", custom("gone", json!({"namespace": "shop", "deletionTimestamp": "now"}))),
         ("/example.com/shop/cluster-scoped", custom("cluster-scoped", json!({}))),
+        ("/limitranges/shop/sublet-tenant", fixture("LimitRange", "shop", "sublet-tenant")),
         ("/namespaces/shop", built_in("Namespace", "", "shop")),
         ("/resourcequotas/shop/quota", built_in("ResourceQuota", "shop", "quota")),
         ("/secrets/shop/password", built_in("Secret", "shop", "password")),
